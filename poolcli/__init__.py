@@ -1,0 +1,1 @@
+"""Pool and downsample volumes of any size."""

@@ -1,0 +1,1 @@
+"""File formats behind one Source and Sink interface. They know nothing of pooling."""

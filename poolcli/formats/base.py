@@ -1,0 +1,135 @@
+"""The contract between the engine and a file format.
+
+A format is a module, listed in `registry.py`, with the three functions of `FormatModule`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from poolcli.planning.access import Access
+from poolcli.planning.volume import Region, Shape, Volume
+
+MAX_METADATA_BYTES = 256 * 2**20
+
+
+class ArrayEntry(NamedTuple):
+    """One dataset or series of a file that can hold several. `name` is what selects it."""
+
+    name: str
+    shape: Shape
+    dtype: str
+
+
+class Source(ABC):
+    """An open input. Opening reads headers only, and refuses one that promises more than the file holds."""
+
+    volume: Volume
+    access: Access = Access()
+    files: tuple[Path, ...] = ()
+    """Every file or folder that voxels or metadata come from, so that none is ever overwritten."""
+    name: str | None = None
+    """The dataset or series that was picked, where the format has them."""
+    compression: str | None = None
+    """The lossless codec, as the same format's `plan_output` understands it."""
+    warnings: tuple[str, ...] = ()
+
+    @abstractmethod
+    def read(self, region: Region, out: np.ndarray) -> None:
+        """Fill `out`, a C-contiguous array of the region's shape and `volume.dtype`. See Access."""
+
+    def verify(self) -> None:  # noqa: B027
+        """After the last read: raise if the rest of the file, such as a checksum, shows damage."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is asked of an output."""
+
+    path: Path
+    suffix: str
+    """The format's suffix in lower case, such as `.nii.gz`; `/` for a folder of slices."""
+    name: str | None = None
+    """The dataset's name: the one given with the output, else the input's if that was a dataset."""
+    same_format: bool = False
+    """The input has this format, so its axis order is kept."""
+    compress: str | None = None
+    """The user's choice of none, gzip, zstd or lzw. A format refuses one that it cannot honour."""
+    inherited_compression: str | None = None
+    """The input's `Source.compression` if it has this format. It applies when `compress` is None."""
+    chunks: tuple[int | None, ...] | None = None
+    """The user's chunk length for each shown axis of the volume given to `plan_output`; None: free."""
+    shards: tuple[int | None, ...] | None = None
+    ngff: str = "0.5"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A format's answer to "can you hold this?": how the output will be written. It is picklable."""
+
+    volume: Volume
+    """The output as it will be stored: axes moved, type widened, unit converted."""
+    moved_from: tuple[int | None, ...]
+    """For each shown axis of `volume`, the axis that it was given as; None for an added one of length 1.
+
+    Axes of length 1 may be left out.
+    """
+    files: tuple[str, ...]
+    """The names that will appear beside the output, in the order to reveal them: a header comes last."""
+    access: Access = Access()  # noqa: RUF009
+    compressed: bool = False
+    warnings: tuple[str, ...] = ()
+    details: Any = None
+    """Whatever the format's `create_sink` needs."""
+
+
+class Sink(ABC):
+    """An output being written. Making it appear whole, and tidying up after failure, is the engine's job."""
+
+    @abstractmethod
+    def encode(self, region: Region, block: np.ndarray) -> object:
+        """Do the part of a write that can run on many threads at once, in any order.
+
+        `block` is C-contiguous, of `Layout.volume.dtype`, and is reused once the matching `store` returns.
+        A sink that can write in parallel does so here and returns None.
+        """
+
+    def store(self, encoded: Any) -> None:  # noqa: B027
+        """Take each result of `encode` that is not None, one at a time, and in order if Access says so."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Complete the output after the last block. Every failed write must have raised by now."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release handles and threads. It is always called, also after a failure, and never raises."""
+
+
+class FormatModule(Protocol):
+    """A format that holds several arrays also has `list_arrays(path) -> list[ArrayEntry]`.
+
+    One whose existing output may hold more than a volume also has `check_replaceable(path, layout)`, which
+    raises OutputError unless --force may remove what is there. Without it, only files are replaced.
+    """
+
+    def open_source(self, path: Path, pick: str | None) -> Source:
+        """Open `path`, or raise InputError. `pick` is the dataset or series that the user named."""
+
+    def plan_output(self, volume: Volume, target: Target) -> Layout:
+        """Decide how to hold `volume`, which has axis letters, or raise OutputError. It touches no file."""
+
+    def create_sink(self, layout: Layout, path: Path) -> Sink:
+        """Start the output at `path`: the final name, but in a private folder that it may fill."""

@@ -1,0 +1,60 @@
+"""NumPy's .npy: one array in C or Fortran order, with no metadata."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+from numpy.lib import format as npy_format
+
+from poolcli.errors import InputError
+from poolcli.formats.base import Layout, Sink, Source, Target
+from poolcli.formats.fitting import gzip_by_suffix, unchunked_warnings
+from poolcli.formats.gzip_stream import GZIP_WRITING, create_voxels, open_content, open_voxels
+from poolcli.planning.access import Access
+from poolcli.planning.volume import Volume
+
+_MAX_HEADER_BYTES = 2**20
+
+
+def open_source(path: Path, pick: str | None) -> Source:
+    with open_content(path) as file:
+        # NumPy reads as many header bytes as the file claims, so it gets a bounded copy.
+        start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
+    major, _ = npy_format.read_magic(start)
+    read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+    shape, fortran, dtype = read_header(start, max_header_size=_MAX_HEADER_BYTES)
+    if dtype.hasobject:
+        raise InputError(path, "it holds Python objects, which are never unpickled. Save a numeric array.")
+    return open_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran))
+
+
+def plan_output(volume: Volume, target: Target) -> Layout:
+    gzipped = gzip_by_suffix(target, target.suffix.endswith(".gz"))
+    shown = tuple(range(volume.ndim))
+    spatial_order = [axis for axis in volume.order if axis in volume.spatial_axes] or list(volume.order)
+    fortran = volume.order != shown and spatial_order == sorted(spatial_order, reverse=True)
+    warnings = unchunked_warnings(target)
+    if any(placement.spacing for placement in volume.geometry.placements):
+        warnings += ("A .npy file cannot hold the voxel size or position; write .h5 or .nii to keep them.",)
+    return Layout(
+        replace(volume, order=shown[::-1] if fortran else shown, dtype=volume.dtype.newbyteorder("=")),
+        moved_from=shown,
+        files=(target.path.name,),
+        access=GZIP_WRITING if gzipped else Access(),
+        compressed=gzipped,
+        warnings=warnings,
+    )
+
+
+def create_sink(layout: Layout, path: Path) -> Sink:
+    volume = layout.volume
+    header = io.BytesIO()
+    fields = {
+        "descr": npy_format.dtype_to_descr(volume.dtype),
+        "fortran_order": volume.order != tuple(range(volume.ndim)),
+        "shape": volume.shape,
+    }
+    npy_format.write_array_header_1_0(header, fields)
+    return create_voxels(path, volume, header.getvalue(), gzipped=layout.compressed)

@@ -1,0 +1,200 @@
+"""The list of formats, and how a path finds its own. A format's library is imported only when used."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from poolcli.errors import InputError, OutputError, PoolError, UsageError, missing_extra
+from poolcli.formats.base import ArrayEntry, FormatModule, Source
+from poolcli.formats.gzip_stream import open_content
+from poolcli.planning.volume import MAX_AXES, Volume
+
+FOLDER = "/"
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_SNIFF_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    module_name: str
+    suffixes: tuple[str, ...]
+    magic: tuple[tuple[int, bytes], ...] = ()
+    """Pairs of an offset and the bytes there, any of which marks the content as this format."""
+    picked_by: str | None = None
+    """The option that chooses among several arrays in one file."""
+    keeps_scaling: bool = False
+    extra: str | None = None
+
+    @property
+    def module(self) -> FormatModule:
+        try:
+            return cast(FormatModule, importlib.import_module(f"poolcli.formats.{self.module_name}"))
+        except ModuleNotFoundError as error:
+            if self.extra is None:
+                raise
+            raise missing_extra(f"The {self.name} format", self.extra) from error
+
+
+# MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
+FORMATS = (
+    Format("npy", "npy", (".npy", ".npy.gz"), ((0, b"\x93NUMPY"),)),
+    Format(
+        "tiff",
+        "tiff",
+        (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".ome.btf", ".tf8", ".lsm"),
+        tuple((0, start) for start in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
+        picked_by="series",
+    ),
+    Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),)),
+    Format(
+        "mat", "mat", (".mat",), ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")), picked_by="dataset", extra="mat"
+    ),
+    Format(
+        "hdf5",
+        "hdf5",
+        (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx5", ".ims"),
+        tuple((offset, _HDF5_MAGIC) for offset in (0, 512, 1024, 2048)),
+        picked_by="dataset",
+    ),
+    Format(
+        "nifti",
+        "nifti",
+        (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
+        ((344, b"n+1\0"), (344, b"ni1\0"), (4, b"n+2\0"), (4, b"ni2\0")),
+        keeps_scaling=True,
+    ),
+    Format(
+        "mrc",
+        "mrc",
+        (".mrc", ".map", ".ccp4", ".mrcs", ".rec", ".st", ".ali", ".mrc.gz", ".map.gz"),
+        ((208, b"MAP "),),
+    ),
+    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz")),
+    Format("tiff-slices", "tiff_slices", (FOLDER,)),
+    Format("ome-zarr", "zarr", (".zarr", ".ome.zarr"), picked_by="dataset", extra="zarr"),
+)
+BY_NAME = {entry.name: entry for entry in FORMATS}
+_BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}
+
+
+def known_suffix(name: str) -> str:
+    """The longest format suffix that a file name ends in, in lower case; empty if there is none."""
+    return max((suffix for suffix in _BY_SUFFIX if name.lower().endswith(suffix)), key=len, default="")
+
+
+def split_dataset(spelled: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """Split `file.h5:/group/name` into path and dataset. A file that really has such a name wins."""
+    text = os.fspath(spelled)
+    if not os.path.lexists(text):
+        for index in (index for index, letter in enumerate(text) if letter == ":"):
+            entry = _BY_SUFFIX.get(known_suffix(text[:index]))
+            if (entry and entry.picked_by) or os.path.isfile(text[:index]):
+                return text[:index], text[index + 1 :] or None
+    return text, None
+
+
+def output_format(spelled: str) -> tuple[Format, str]:
+    """The format that an output's name asks for, and the suffix that says so."""
+    suffix = known_suffix(spelled.rstrip(FOLDER))
+    if spelled.endswith(FOLDER) and not suffix.endswith(".zarr"):
+        suffix = FOLDER
+    if not suffix:
+        usual = ".nii, .nii.gz, .tif, .ome.tif, .h5, .npy, .zarr, .mrc, .nrrd, .mgz or .mat"
+        raise UsageError(f"{spelled}: the name gives no format. End it in {usual}, or in / for TIFF slices.")
+    return _BY_SUFFIX[suffix], suffix
+
+
+def is_zarr_store(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in _ZARR_MARKERS)
+
+
+def input_format(path: Path) -> Format:
+    """The format of an input: the one its suffix names, unless the content is plainly another."""
+    named = _BY_SUFFIX.get(known_suffix(path.name))
+    if path.is_dir():
+        zarr = BY_NAME["ome-zarr"]
+        return zarr if named is zarr or is_zarr_store(path) else BY_NAME["tiff-slices"]
+    if not path.is_file():
+        problem = "it is not a regular file" if path.exists() else "no such file"
+        raise InputError(path, f"{problem}. Check the path.")
+    if path.name.lower().endswith((".img", ".img.gz")) and named:
+        return named  # Bare voxels, which could imitate anything.
+    with open_content(path) as file:
+        start = file.read(_SNIFF_BYTES)
+    if not start:
+        raise InputError(path, "the file is empty. Copy or export it again.")
+    found = [entry for entry in FORMATS if any(start.startswith(mark, at) for at, mark in entry.magic)]
+    if named and (named in found or not found):
+        return named
+    if not found:
+        raise InputError(path, f"its format is not one of {', '.join(BY_NAME)}. Convert it first.")
+    return found[0]
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a library raises on a bad file into an InputError that names it."""
+    try:
+        yield
+    except PoolError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(
+                error.filename or path, f"cannot read it: {os.strerror(error.errno)}."
+            ) from error
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        raise InputError(path, f"it is damaged or unsupported ({cause}). Copy or export it again.") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failed write into an OutputError that names the output, not its temporary file."""
+    try:
+        yield
+    except PoolError:
+        raise
+    except Exception as error:
+        known = isinstance(error, OSError) and error.errno and os.strerror(error.errno)
+        cause = known or " ".join(str(error).split())[:300] or type(error).__name__
+        advice = "Check the folder's free space and permissions."
+        raise OutputError(path, f"cannot write it: {cause}. {advice}") from error
+
+
+def open_input(path: Path, pick: str | None = None) -> tuple[Format, Source]:
+    with reading(path):
+        entry = input_format(path)
+        if pick is not None and entry.picked_by is None:
+            raise InputError(
+                path, f"a {entry.name} file holds one array, so {pick!r} cannot be picked from it."
+            )
+        source = entry.module.open_source(path, pick)
+    if problem := _unusable(source.volume):
+        source.close()
+        raise InputError(path, problem)
+    return entry, source
+
+
+def list_arrays(path: Path) -> list[ArrayEntry]:
+    """The datasets or series in a file; empty for a format that holds one array."""
+    with reading(path):
+        lister = getattr(input_format(path).module, "list_arrays", None)
+        return lister(path) if lister else []
+
+
+def _unusable(volume: Volume) -> str | None:
+    if not 1 <= volume.ndim <= MAX_AXES:
+        return f"it has {volume.ndim} axes, and poolcli takes 1 to {MAX_AXES}."
+    if min(volume.shape) < 1:
+        return f"its shape is {volume.shape}, so it holds no voxels."
+    if volume.dtype.char not in "?bBhHiIlLqQefdFD":
+        return f"its type is {volume.dtype}. Save it as bool, integers, float16 to float64 or complex."
+    return None

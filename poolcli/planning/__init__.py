@@ -1,0 +1,1 @@
+"""Pure values and arithmetic: axes, windows, geometry, types and blocks. No I/O and no Numba."""

@@ -1,0 +1,173 @@
+"""Where voxels lie. Everything is held per array axis, so it follows an axis that moves or is renamed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from poolcli.planning.units import convert_length
+
+Vector = tuple[float, ...]
+
+
+class IndexMap(NamedTuple):
+    """Index `i` of a resampled axis lies at index `step * i + shift` of the original."""
+
+    step: float = 1.0
+    shift: float = 0.0
+
+    def then(self, later: IndexMap) -> IndexMap:
+        return IndexMap(self.step * later.step, self.step * later.shift + self.shift)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One axis' geometry. Lengths are in the volume's unit, and a time axis is in its time unit."""
+
+    spacing: float | None = None
+    """The positive distance between voxel centres, if the file states one."""
+    origin: float | None = None
+    """The coordinate of the first voxel's centre on this axis, in formats that have no orientation."""
+    direction: Vector | None = None
+    """One voxel's step in RAS world space, in formats that have an orientation."""
+    index_map: IndexMap = IndexMap()  # noqa: RUF009
+    """From this axis to the file that it was read from. Sinks move a native header with it."""
+
+    @property
+    def step(self) -> float:
+        """The spacing, for formats that must hold one: an unknown size counts in the input's voxels."""
+        return self.index_map.step if self.spacing is None else self.spacing
+
+    @property
+    def start(self) -> float:
+        """The origin, taking an unknown one to mean that the input's first voxel lies at 0."""
+        if self.origin is not None:
+            return self.origin
+        return self.index_map.shift * self.step / self.index_map.step
+
+    def resampled(self, index_map: IndexMap) -> Placement:
+        return Placement(
+            spacing=None if self.spacing is None else self.spacing * index_map.step,
+            origin=None if self.origin is None else self.origin + self.step * index_map.shift,
+            direction=_times(self.direction, index_map.step),
+            index_map=self.index_map.then(index_map),
+        )
+
+
+@dataclass(frozen=True)
+class Geometry:
+    placements: tuple[Placement, ...]
+    unit: str | None = None
+    time_unit: str | None = None
+    position: Vector | None = None
+    """The first voxel's centre in RAS world space. It is set exactly when some axis has a direction."""
+    restated: bool = False
+    """The user gave the spacing or unit, so these values overrule those in a native header."""
+
+    @classmethod
+    def unknown(cls, ndim: int) -> Geometry:
+        return cls((Placement(),) * ndim)
+
+    @classmethod
+    def from_affine(
+        cls, affine: np.ndarray, axes: Sequence[int | None], ndim: int, unit: str | None = None
+    ) -> Geometry:
+        """From a 4x4 voxel-to-RAS matrix whose column `j` belongs to array axis `axes[j]`."""
+        placements = [Placement()] * ndim
+        for column, axis in enumerate(axes):
+            if axis is not None:
+                direction = tuple(float(value) for value in affine[:3, column])
+                length = float(np.linalg.norm(direction))
+                placements[axis] = Placement(spacing=length or None, direction=direction)
+        return cls(tuple(placements), unit, position=tuple(float(value) for value in affine[:3, 3]))
+
+    @property
+    def oriented(self) -> bool:
+        return self.position is not None
+
+    def with_placement(self, axis: int, placement: Placement) -> Geometry:
+        return replace(self, placements=(*self.placements[:axis], placement, *self.placements[axis + 1 :]))
+
+    def resampled(self, index_maps: Sequence[IndexMap]) -> Geometry:
+        pairs = list(zip(self.placements, index_maps, strict=True))
+        position = self.position
+        if position is not None:
+            shifts = [np.multiply(old.direction, moved.shift) for old, moved in pairs if old.direction]
+            position = tuple(float(value) for value in sum(shifts, np.array(position)))
+        return replace(
+            self, placements=tuple(old.resampled(moved) for old, moved in pairs), position=position
+        )
+
+    def in_unit(self, unit: str, spatial_axes: Sequence[int]) -> Geometry:
+        """The same geometry in another unit of length. An unknown unit stays unknown."""
+        old_unit = self.unit
+        if old_unit is None or old_unit == unit:
+            return self
+
+        def convert(value: float | None) -> float | None:
+            return None if value is None else convert_length(value, old_unit, unit)
+
+        ratio = convert_length(1.0, old_unit, unit)
+        placements = tuple(
+            Placement(convert(old.spacing), convert(old.origin), _times(old.direction, ratio), old.index_map)
+            if axis in spatial_axes
+            else old
+            for axis, old in enumerate(self.placements)
+        )
+        return replace(self, placements=placements, unit=unit, position=_times(self.position, ratio))
+
+    def affine(self, axes: Sequence[int | None]) -> np.ndarray:
+        """The 4x4 voxel-to-RAS matrix with array axis `axes[j]` as column `j` (None: an absent axis).
+
+        Without an orientation it is diagonal, from each axis' step and start.
+        """
+        matrix = np.eye(4)
+        undirected = []
+        for column, axis in enumerate(axes):
+            placement = Placement() if axis is None else self.placements[axis]
+            if placement.direction is None:
+                matrix[column, column] = placement.step
+                matrix[column, 3] = placement.start
+                undirected.append(column)
+            else:
+                matrix[:3, column] = placement.direction
+        if self.position is not None:
+            matrix[:3, 3] = self.position
+            if len(undirected) == 1:
+                _make_normal(matrix, undirected[0])
+        return matrix
+
+    def aligned(self, axes: Sequence[int | None]) -> tuple[Geometry, bool]:
+        """The geometry as spacings and origins alone, and whether that says all that it did.
+
+        `axes` are the array axes of x, y and z. Flips, rotation and shear are what gets lost.
+        """
+        if self.position is None:
+            return self, True
+        matrix = self.affine(axes)
+        placements = list(self.placements)
+        faithful = True
+        for column, axis in enumerate(axes):
+            if axis is not None:
+                old = placements[axis]
+                straight = np.eye(3)[column] * old.step
+                faithful &= bool(np.allclose(matrix[:3, column], straight, rtol=0, atol=1e-5 * old.step))
+                placements[axis] = replace(old, origin=self.position[column], direction=None)
+        if not faithful:
+            # World coordinates mean nothing on other axes; overlay the input's own grid instead.
+            placements = [replace(old, direction=None) for old in self.placements]
+        return replace(self, placements=tuple(placements), position=None), faithful
+
+
+def _times(vector: Vector | None, factor: float) -> Vector | None:
+    return None if vector is None else tuple(value * factor for value in vector)
+
+
+def _make_normal(matrix: np.ndarray, column: int) -> None:
+    """Turn the one column that has no direction at right angles to the others, so the matrix inverts."""
+    normal = np.cross(matrix[:3, (column + 1) % 3], matrix[:3, (column + 2) % 3])
+    if length := np.linalg.norm(normal):
+        matrix[:3, column] = normal / length * matrix[column, column]

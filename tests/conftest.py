@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", settings.get_profile("quick"), suppress_health_check=list(HealthCheck), print_blob=True
+)
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=600, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+ROOT = Path(__file__).parent.parent
+TEST_DATA = Path(os.environ.get("POOLCLI_TEST_DATA", ROOT.parent / "shared"))
+
+
+def _public(name):
+    if not (TEST_DATA / name).is_dir():
+        pytest.skip(f"no {name} folder in POOLCLI_TEST_DATA")
+    return TEST_DATA / name
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    return _public("corpus")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return _public("reference")
