@@ -47,7 +47,7 @@ def _inflating(file: BinaryIO) -> BinaryIO:
     # The unbuffered reader inflates straight into the caller's array, with the GIL released.
     from isal.igzip import _GzipReader
 
-    return _GzipReader(file, _READ_BYTES)  # type: ignore[return-value]
+    return _GzipReader(file, _READ_BYTES)
 
 
 @contextlib.contextmanager
