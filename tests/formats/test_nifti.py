@@ -1,0 +1,324 @@
+import gzip
+import json
+import struct
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+import SimpleITK as sitk
+
+from poolcli.errors import InputError
+from poolcli.planning.geometry import Geometry, IndexMap, Placement
+from tests.formats.harness import describe, read, write
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
+SHEARED = np.array([[1, 0.5, 0, -4], [0, 2, 0.7, 5], [0, 0, 3, 6], [0, 0, 0, 1]])
+HALVING = np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])
+
+
+def ramp(*shape, dtype="i2"):
+    return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+
+
+def corpus_entries(corpus, format_name):
+    return [
+        entry
+        for entry in json.loads((corpus / "manifest.json").read_text())
+        if entry["format"] == format_name
+    ]
+
+
+def halve(source_path, output_path, axes=None, change=lambda volume: volume):
+    """Write every other voxel, placed as a 2-voxel window would be, and return the values and layout."""
+    source, values = read(source_path)
+    volume = change(source.volume)
+    axes = volume.spatial_axes if axes is None else axes
+    values = values[tuple(slice(None, None, 2 if axis in axes else 1) for axis in range(volume.ndim))]
+    maps = [IndexMap(2, 0.5) if axis in axes else IndexMap() for axis in range(volume.ndim)]
+    same = source_path.name.split(".")[1][:2] == output_path.name.split(".")[1][:2]
+    volume = volume.resampled(values.shape, maps)
+    return values, write(output_path.parent, output_path.name, values, volume, same_format=same)
+
+
+def assert_itk_overlays(source_path, output_path):
+    before, after = sitk.ReadImage(source_path), sitk.ReadImage(output_path)
+    for index in np.vstack([np.zeros(3), np.eye(3)]):
+        rest = [0.0] * (before.GetDimension() - 3), [0.0] * (after.GetDimension() - 3)
+        expected = before.TransformContinuousIndexToPhysicalPoint([*(2 * index + 0.5), *rest[0]])
+        found = after.TransformContinuousIndexToPhysicalPoint([*index, *rest[1]])
+        np.testing.assert_allclose(found[:3], expected[:3], atol=2e-3)
+
+
+def assert_survives_mutation(path, header_bytes, output_name, rounds=150):
+    """A file with changed header bytes is refused, or can be read and written again."""
+    content = path.read_bytes()
+    rng = np.random.default_rng(11)
+    refused = 0
+    for _ in range(rounds):
+        changed = bytearray(content)
+        for position in rng.integers(0, header_bytes, rng.integers(1, 6)):
+            changed[position] = rng.choice([0, 0x7F, 0x80, 0xFF, rng.integers(256), rng.integers(48, 58)])
+        path.write_bytes(changed)
+        try:
+            read(path)
+        except InputError as error:
+            assert "Warning" not in repr(error.__cause__)
+            refused += 1
+        else:
+            halve(path, path.with_name(output_name))
+    assert 0 < refused < rounds
+
+
+def assert_checksum_is_checked(path):
+    content = bytearray(path.read_bytes())
+    content[-6] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        read(path)
+
+
+def save(path, array, qform=OBLIQUE, sform=SHEARED, kind=nib.Nifti1Image, **fields):
+    image = kind(array, None)
+    image.set_qform(qform, 0 if qform is None else 1)
+    image.set_sform(sform, 0 if sform is None else 4)
+    for name, value in fields.items():
+        image.header[name] = value
+    nib.save(image, path)
+    return path
+
+
+def patch(path, offset, form, *values):
+    content = bytearray(path.read_bytes())
+    struct.pack_into(form, content, offset, *values)
+    path.write_bytes(content)
+
+
+def stored_values(image):
+    values = np.asarray(image.dataobj.get_unscaled())
+    return np.stack([values[name] for name in values.dtype.names], -1) if values.dtype.names else values
+
+
+def test_public_files_are_read_as_nibabel_reads_them_and_keep_their_headers(corpus, tmp_path):
+    entries = corpus_entries(corpus, "nifti")
+    assert entries
+    for entry in entries:
+        path = corpus / entry["path"]
+        if entry["expect"] == "refuse":
+            with pytest.raises(InputError, match="CIFTI"):
+                read(path)
+            continue
+        source, values = read(path)
+        volume, before = source.volume, nib.load(path)
+        np.testing.assert_array_equal(values, stored_values(before))
+        assert not source.warnings
+        assert (volume.scaling or (1, 0)) == (entry["slope"], entry["intercept"])
+        assert volume.labels == (entry["intent"] == "label")
+        assert (volume.geometry.unit or "unknown") == entry["unit"]
+        assert [volume.placement(letter).spacing for letter in "xyz"] == entry["voxel_size"]
+        assert volume.geometry.oriented == bool(entry["qform_code"] or entry["sform_code"])
+        if volume.geometry.oriented:
+            np.testing.assert_allclose(volume.geometry.affine(volume.xyz), entry["affine"], atol=1e-5)
+
+        output = tmp_path / "out.nii"
+        halved, _ = halve(path, output)
+        after = nib.load(output, mmap=False)
+        np.testing.assert_array_equal(stored_values(after), halved)
+        assert (after.dataobj.slope, after.dataobj.inter) == (entry["slope"], entry["intercept"])
+        for name in (
+            "sizeof_hdr",
+            "qform_code",
+            "sform_code",
+            "xyzt_units",
+            "intent_code",
+            "descrip",
+            "datatype",
+        ):
+            assert after.header[name] == before.header[name]
+        assert after.header.extensions == before.header.extensions
+        for form in ("qform", "sform"):
+            if entry[f"{form}_code"]:
+                moved, original = (getattr(image, f"get_{form}")() for image in (after, before))
+                np.testing.assert_allclose(moved, original @ HALVING, atol=1e-4)
+        if volume.geometry.oriented and entry["image_class"] != "Nifti2Image":
+            assert_itk_overlays(path, output)
+
+
+@pytest.mark.parametrize("qform", [OBLIQUE, None])
+@pytest.mark.parametrize("sform", [SHEARED, None])
+def test_each_form_moves_on_its_own(tmp_path, qform, sform):
+    path = save(tmp_path / "in.nii", ramp(4, 6, 8), qform, sform)
+    halve(path, tmp_path / "out.nii")
+    before, after = nib.load(path).header, nib.load(tmp_path / "out.nii").header
+    assert after.get_zooms() == tuple(2 * size for size in before.get_zooms())
+    for (found, code), given, given_code in (
+        (after.get_qform(True), qform, 1),
+        (after.get_sform(True), sform, 4),
+    ):
+        assert code == (0 if given is None else given_code)
+        if given is not None:
+            np.testing.assert_allclose(found, given @ HALVING, atol=1e-5)
+
+
+@pytest.mark.parametrize(("axes", "timed", "step", "start"), [((0, 1), 1, 2, 10), ((2, 3), 0, 4, 11)])
+def test_timing_follows_the_pooled_axes(tmp_path, axes, timed, step, start):
+    timing = {"dim_info": 3 << 4, "slice_code": 1, "slice_end": 3, "slice_duration": 0.5, "toffset": 10}
+    path = save(tmp_path / "in.nii", ramp(4, 4, 4, 6), pixdim=[-1, 1, 2, 3, 2, 1, 1, 1], **timing)
+    halve(path, tmp_path / "out.nii", axes)
+    header = nib.load(tmp_path / "out.nii").header
+    assert (header["slice_code"], header["slice_end"], header["slice_duration"]) == (
+        timed,
+        3 * timed,
+        timed / 2,
+    )
+    assert (header["pixdim"][4], header["toffset"], header["dim_info"]) == (step, start, 3 << 4)
+
+
+@pytest.mark.parametrize(
+    ("intent", "axes", "fields", "expected"),
+    [
+        (1002, None, {}, (1002, 9)),
+        (1002, None, {"labels": False}, (0, 9)),
+        (1007, None, {"dtype": np.dtype("i4")}, (1007, 0)),
+        (1007, (4,), {}, (0, 9)),
+    ],
+)
+def test_intent_and_display_range_are_kept_while_true(tmp_path, intent, axes, fields, expected):
+    path = save(tmp_path / "in.nii", ramp(4, 4, 4, 1, 3), intent_code=intent, cal_max=9)
+    halve(path, tmp_path / "out.nii", axes, lambda volume: replace(volume, **fields))
+    header = nib.load(tmp_path / "out.nii").header
+    assert (header["intent_code"], header["cal_max"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("slope", "intercept", "expected"),
+    [(0, 5, None), (np.nan, np.nan, None), (1, 0, None), (-2, 3, (-2, 3)), (1, 3, (1, 3))],
+)
+def test_scaling(tmp_path, slope, intercept, expected):
+    path = save(tmp_path / "in.nii", ramp(2, 3, 4))
+    patch(path, 112, "ff", slope, intercept)
+    assert read(path)[0].volume.scaling == expected
+
+
+def test_a_restated_voxel_size_overrules_the_header(tmp_path):
+    def restate(volume):
+        placements = tuple(Placement(spacing=size) for size in (500, 2, 3))
+        return replace(volume, geometry=Geometry(placements, "nm", restated=True))
+
+    halve(save(tmp_path / "in.nii", ramp(4, 6, 8), sform=OBLIQUE), tmp_path / "out.nii", change=restate)
+    header = nib.load(tmp_path / "out.nii").header
+    expected = np.diag([1e-3, 1e-3, 1e-3, 1]) @ OBLIQUE @ np.diag([500, 1, 1, 1]) @ HALVING
+    assert header.get_xyzt_units()[0] == "micron"
+    np.testing.assert_allclose(header.get_qform(), expected, atol=1e-6)
+    np.testing.assert_allclose(header.get_sform(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "names", [("a.hdr", "a.img"), ("A.HDR", "A.IMG"), ("a.Hdr", "a.IMG.gz"), ("a.hdr.gz", "a.img")]
+)
+def test_a_pair_opens_by_either_half(tmp_path, names):
+    array = ramp(3, 4, 5) + np.int16(-29921)  # The voxels start with gzip's signature.
+    save(tmp_path / "made.hdr", array, kind=nib.Nifti1Pair)
+    for made, name in zip(("made.hdr", "made.img"), names, strict=True):
+        content = (tmp_path / made).read_bytes()
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    for name in names:
+        source, values = read(tmp_path / name)
+        np.testing.assert_array_equal(values, array)
+        assert tuple(path.name for path in source.files) == names
+    (tmp_path / names[1]).unlink()
+    with pytest.raises(InputError, match="missing"):
+        read(tmp_path / names[0])
+
+
+@pytest.mark.parametrize("name", ["v.img", "V.HDR", "v.hdr.gz"])
+def test_nibabel_reads_our_pairs(tmp_path, name):
+    array = ramp(3, 4, 5)
+    layout = write(tmp_path, name, array, describe(array, "xyz"))
+    assert "hdr" in layout.files[-1].lower()
+    np.testing.assert_array_equal(nib.load(tmp_path / name).get_fdata(), array)
+
+
+def test_content_decides_gzip(tmp_path):
+    array = ramp(3, 4, 5)
+    save(tmp_path / "a.nii.gz", array).rename(tmp_path / "packed.nii")
+    save(tmp_path / "a.nii", array).rename(tmp_path / "plain.nii.gz")
+    for name in ("packed.nii", "plain.nii.gz"):
+        np.testing.assert_array_equal(read(tmp_path / name)[1], array)
+    assert_checksum_is_checked(tmp_path / "packed.nii")
+
+
+@pytest.mark.parametrize("origin", [0, 2])
+def test_analyze(tmp_path, origin):
+    header = nib.Spm2AnalyzeHeader(endianness=">")
+    header.set_data_dtype("i2")
+    header.set_data_shape((4, 6, 8))
+    header.set_zooms((1, 2, 3))
+    header["scl_slope"], header["origin"][:3] = 0.5, origin
+    (tmp_path / "in.hdr").write_bytes(header.binaryblock)
+    (tmp_path / "in.img").write_bytes(ramp(4, 6, 8, dtype=">i2").tobytes("F"))
+    halve(tmp_path / "in.img", tmp_path / "out.nii")
+    before, after = nib.load(tmp_path / "in.hdr"), nib.load(tmp_path / "out.nii")
+    np.testing.assert_array_equal(after.get_fdata(), before.get_fdata()[::2, ::2, ::2])
+    np.testing.assert_allclose(after.affine, before.affine @ HALVING)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((4, 5, 3), "yxc"), ((4, 2, 5, 6), "czyx"), ((2, 3, 4, 5, 3), "tzyxc")]
+)
+def test_colour_is_packed_into_voxels(tmp_path, shape, axes):
+    array = ramp(*shape, dtype="u1")
+    write(tmp_path, "v.nii", array, describe(array, axes, colour=True))
+    expected = array.transpose([axes.index(letter) for letter in "xyztc" if letter in axes])
+    np.testing.assert_array_equal(stored_values(nib.load(tmp_path / "v.nii")), expected)
+
+    summed, _ = halve(
+        tmp_path / "v.nii", tmp_path / "w.nii", change=lambda old: replace(old, dtype=np.dtype("u2"))
+    )
+    widened = stored_values(nib.load(tmp_path / "w.nii"))
+    assert widened.shape[4] == expected.shape[-1]
+    np.testing.assert_array_equal(widened.squeeze(), summed.squeeze())
+
+
+def test_a_long_axis_needs_the_second_version(tmp_path):
+    array = ramp(40000, 2)
+    write(tmp_path, "v.nii", array, describe(array, "xy"))
+    image = nib.load(tmp_path / "v.nii")
+    assert isinstance(image, nib.Nifti2Image)
+    np.testing.assert_array_equal(image.get_fdata(), array)
+
+
+@pytest.mark.parametrize(("affine", "qform_code"), [(OBLIQUE, 1), (SHEARED, 0)])
+def test_another_format_gets_both_forms_and_nifti_units(tmp_path, affine, qform_code):
+    array = ramp(2, 3, 4, 5)
+    geometry = Geometry.from_affine(affine, (3, 2, 1), 4, "cm").with_placement(0, Placement(2, 1))
+    write(tmp_path, "v.nii", array, describe(array, "tzyx", geometry=replace(geometry, time_unit="min")))
+    image = nib.load(tmp_path / "v.nii")
+    np.testing.assert_array_equal(image.get_fdata(), array.T)
+    np.testing.assert_allclose(image.get_sform()[:3], affine[:3] * 10, atol=1e-5)
+    assert image.header["qform_code"] == qform_code
+    if qform_code:
+        np.testing.assert_allclose(image.get_qform(), image.get_sform(), atol=1e-4)
+    assert image.header.get_xyzt_units() == ("mm", "sec")
+    assert (image.header["pixdim"][4], image.header["toffset"]) == (120, 60)
+
+
+@pytest.mark.parametrize("name", ["in.nii", "in.nii.gz"])
+def test_a_header_that_claims_terabytes_is_refused(tmp_path, name):
+    path = save(tmp_path / "made.nii", ramp(2, 3, 4))
+    patch(path, 42, "hhh", 30000, 30000, 30000)
+    (tmp_path / name).write_bytes(gzip.compress(path.read_bytes()) if "gz" in name else path.read_bytes())
+    with pytest.raises(InputError, match="promises"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
+def test_changed_header_bytes(tmp_path, capfd, kind):
+    image = kind(ramp(3, 4, 5, 2), OBLIQUE)
+    image.set_qform(OBLIQUE, 1)
+    image.header.extensions.append(nib.nifti1.Nifti1Extension(6, b"a comment"))
+    nib.save(image, tmp_path / "in.nii")
+    assert_survives_mutation(tmp_path / "in.nii", int(image.header["sizeof_hdr"]) + 12, "out.nii")
+    assert capfd.readouterr().err == ""
