@@ -1,0 +1,22 @@
+"""OME-Zarr and plain Zarr stores. tensorstore moves the voxels; the JSON around them is handled here."""
+
+from poolcli.formats.zarr.reading import list_arrays, open_source
+from poolcli.formats.zarr.writing import (
+    check_replaceable,
+    create_sink,
+    join_sink,
+    open_level,
+    plan_levels,
+    plan_output,
+)
+
+__all__ = [
+    "check_replaceable",
+    "create_sink",
+    "join_sink",
+    "list_arrays",
+    "open_level",
+    "open_source",
+    "plan_levels",
+    "plan_output",
+]
