@@ -1,0 +1,137 @@
+"""MATLAB's .mat, versions 5 and 7.3, in MATLAB's own axis order and class. Only 7.3 imports h5py."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from poolcli.errors import InputError, OutputError
+from poolcli.formats.base import ArrayEntry, Layout, Sink, Source, Target
+from poolcli.formats.fitting import MovedFrom, choose_compression, move_axes, unchunked_warnings, widen_type
+from poolcli.formats.gzip_stream import is_gzipped
+from poolcli.formats.mat import v5_sink, v5_source, variables
+from poolcli.formats.mat.variables import CLASS_TYPES, V5, Header
+from poolcli.planning.access import Access
+from poolcli.planning.volume import Volume
+
+_HELD_TYPES = (*(dtype.name for dtype in CLASS_TYPES.values()), "complex64", "complex128")
+_MAX_NAME_LENGTH = 63
+_KEYWORDS = (
+    *("break", "case", "catch", "classdef", "continue", "else", "elseif", "end", "for", "function"),
+    *("global", "if", "otherwise", "parfor", "persistent", "return", "spmd", "switch", "try", "while"),
+)
+
+
+def _version(path: Path) -> tuple[int, str]:
+    version, order = variables.read_version(path)
+    if version is None:
+        if is_gzipped(path):
+            raise InputError(path, "a MAT-file cannot be read while it is gzipped. Unpack it with gunzip.")
+        raise InputError(
+            path, "it is damaged, or not a MAT-file of version 5 to 7.3. Save it again with save -v7."
+        )
+    return version, order
+
+
+def list_arrays(path: Path) -> list[ArrayEntry]:
+    version, order = _version(path)
+    if version == V5:
+        return variables.entries(list(v5_source.scan(path, order)))
+    from poolcli.formats.mat import v73
+
+    return variables.entries(v73.scan(path))
+
+
+def open_source(path: Path, pick: str | None) -> Source:
+    version, order = _version(path)
+    if version == V5:
+        elements = v5_source.scan(path, order)
+        variable = variables.choose(path, list(elements), pick)
+        return v5_source.V5Source(path, order, variable, elements[variable])
+    from poolcli.formats.mat import v73
+
+    return v73.open_source(path, pick)
+
+
+def plan_output(volume: Volume, target: Target) -> Layout:
+    header = volume.native if isinstance(volume.native, Header) else Header(V5)
+    # MATLAB has no array of one axis, so that becomes a column.
+    moved_from: MovedFrom = (0, None) if volume.ndim == 1 else tuple(range(volume.ndim))
+    volume = move_axes(volume, moved_from, volume.axes.ljust(2, "n"), fortran=True)
+    volume = widen_type(volume, target, _HELD_TYPES)
+    codec = choose_compression(target, ("gzip",))
+    asked = (target.name or "").strip("/") or "data"
+    name = _variable_name(asked)
+    warnings: tuple[str, ...] = ()
+    if name != asked:
+        warnings += (f"MATLAB does not allow the name {asked}, so the variable is called {name}.",)
+    if any(placement.spacing for placement in volume.geometry.placements):
+        warnings += ("A .mat file cannot hold the voxel size or position; write .h5 or .nii to keep them.",)
+    files = (target.path.name,)
+    if header.version == V5 and volume.nbytes <= v5_sink.MAX_BYTES:
+        copies = (volume.dtype.kind == "c") + (2.1 if codec else 0)
+        access = Access(ordered=codec is not None, block_copies=copies)
+        return Layout(
+            volume, moved_from, files, access, bool(codec), warnings + unchunked_warnings(target), name
+        )
+    from poolcli.formats.mat import v73
+
+    if target.chunks is not None:
+        target = replace(target, chunks=(*target.chunks, None)[: volume.ndim])
+    if target.shards is not None:
+        warnings += ("A .mat file has no shards, so --shards has no effect.",)
+    plan = v73.plan_dataset(name, volume, target, header.chunks, codec)
+    return Layout(volume, moved_from, files, plan.access, bool(codec), warnings, plan)
+
+
+def _variable_name(asked: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", asked.rpartition("/")[2])
+    if not name[0].isalpha() or name in _KEYWORDS:
+        name = f"x{name}"
+    return name[:_MAX_NAME_LENGTH]
+
+
+def create_sink(layout: Layout, path: Path) -> Sink:
+    if isinstance(layout.details, str):
+        sink_type = v5_sink.CompressedSink if layout.compressed else v5_sink.PlainSink
+        return sink_type(path, layout.details, layout.volume)
+    from poolcli.formats.hdf5.sink import create_dataset_sink
+
+    return create_dataset_sink(layout.details, path)
+
+
+def check_replaceable(path: Path, layout: Layout) -> None:
+    refuse_other_arrays(path, layout.details if isinstance(layout.details, str) else layout.details.name)
+
+
+def refuse_other_arrays(path: Path, name: str) -> None:
+    """Raise if `path` is a folder, or a MAT-file or HDF5 file that holds anything but `name`."""
+    if path.is_dir():
+        raise OutputError(path, "it is a folder, which --force never removes. Choose another name.")
+    if not path.is_file():
+        return
+    try:
+        others = _other_arrays(path, name)
+    except Exception as error:
+        raise OutputError(
+            path,
+            "it is damaged or in use, so --force cannot tell whether it holds other arrays. "
+            "Remove it yourself, or choose another name.",
+        ) from error
+    if others:
+        listing = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
+        raise OutputError(
+            path,
+            f"it holds other arrays ({listing}), which --force never removes. "
+            "Choose another name, or remove the file yourself.",
+        )
+
+
+def _other_arrays(path: Path, name: str) -> list[str]:
+    version, order = variables.read_version(path)
+    if version == V5:
+        return [each.name for each in v5_source.scan(path, order) if each.name != name.strip("/")]
+    from poolcli.formats.hdf5 import tree
+
+    return tree.other_arrays(path, name)
