@@ -1,0 +1,123 @@
+import gzip
+import struct
+from dataclasses import replace
+
+import nibabel as nib
+import numpy as np
+import pytest
+
+from poolcli.errors import InputError, OutputError
+from poolcli.formats import registry
+from poolcli.planning.geometry import Geometry, Placement
+from tests.formats.harness import describe, read, write
+from tests.formats.test_nifti import (
+    HALVING,
+    OBLIQUE,
+    assert_checksum_is_checked,
+    assert_survives_mutation,
+    corpus_entries,
+    halve,
+    ramp,
+)
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def tag(code, content):
+    return struct.pack(">iq", code, len(content)) + content
+
+
+COMMAND, FRAMES, OLD_GRID = tag(3, b"mri_convert\0"), tag(42, b"frame notes"), tag(44, b"matrix")
+COLOURS = struct.pack(">4i4s3i5s4i", 1, -2, 9, 4, b"lut\0", 1, 8, 5, b"left\0", 1, 2, 3, 0)
+
+
+def save(path, array, tags=b""):
+    image = nib.MGHImage(array, OBLIQUE)
+    image.header["tr"], image.header["te"] = 2000, 30
+    content = image.to_bytes() + tags
+    path.write_bytes(gzip.compress(content) if path.suffix == ".mgz" else content)
+    return path
+
+
+def load(path):
+    content = path.read_bytes()
+    return nib.MGHImage.from_bytes(gzip.decompress(content) if path.suffix == ".mgz" else content)
+
+
+def test_public_files_are_read_as_nibabel_reads_them_and_overlay(corpus, tmp_path):
+    entries = corpus_entries(corpus, "mgh")
+    assert entries
+    for entry in entries:
+        path = corpus / entry["path"]
+        source, values = read(path)
+        volume, before = source.volume, load(path)
+        np.testing.assert_array_equal(values, np.asarray(before.dataobj))
+        np.testing.assert_allclose(volume.geometry.affine(volume.xyz), entry["affine"], atol=1e-4)
+        assert [volume.placement(letter).spacing for letter in "xyz"] == entry["voxel_size"]
+        for name in ("out.mgz", "out.nii"):
+            halved, _ = halve(path, tmp_path / name)
+            after = (load if name == "out.mgz" else nib.load)(tmp_path / name)
+            np.testing.assert_array_equal(np.asarray(after.dataobj), halved)
+            np.testing.assert_allclose(after.affine, before.affine @ HALVING, atol=1e-4)
+
+
+@pytest.mark.parametrize("suffix", [".mgh", ".mgz"])
+@pytest.mark.parametrize(
+    ("axes", "repetition", "kept"),
+    [((0, 1, 2), 2000, FRAMES + COLOURS + COMMAND), ((3,), 4000, OLD_GRID + COLOURS + COMMAND)],
+    ids=["space", "time"],
+)
+def test_the_footer_keeps_what_is_true(tmp_path, suffix, axes, repetition, kept):
+    path = save(tmp_path / f"in{suffix}", ramp(4, 6, 8, 4), OLD_GRID + FRAMES + COLOURS + COMMAND)
+    values, _ = halve(path, tmp_path / "out.mgh", axes)
+    header = load(tmp_path / "out.mgh").header
+    assert (header["tr"], header["te"], header["fov"]) == (repetition, 30, 24)
+    assert (tmp_path / "out.mgh").read_bytes()[284 + values.nbytes + 20 :] == kept
+
+
+def test_a_single_volume_is_inflated_once(tmp_path):
+    array = np.random.default_rng(1).integers(0, 999, (64, 64, 64), "i2")
+    path = save(tmp_path / "in.mgz", array, COMMAND)
+    source, values = read(path)
+    path.write_bytes(path.read_bytes()[:-1000])
+    with registry.open_input(path)[1] as unread:
+        assert unread.volume.shape == array.shape
+    write(tmp_path, "out.mgh", values, source.volume, same_format=True)
+    assert (tmp_path / "out.mgh").read_bytes().endswith(COMMAND)
+
+
+def test_another_format_is_stored_in_millimetres(tmp_path):
+    array = ramp(2, 3, 4, 5)
+    geometry = Geometry.from_affine(OBLIQUE, (3, 2, 1), 4, "cm").with_placement(0, Placement(1.5))
+    write(tmp_path, "v.mgz", array, describe(array, "tzyx", geometry=replace(geometry, time_unit="s")))
+    image = load(tmp_path / "v.mgz")
+    np.testing.assert_array_equal(image.get_fdata(), array.T)
+    np.testing.assert_allclose(image.affine[:3], OBLIQUE[:3] * 10, atol=1e-4)
+    assert image.header["tr"] == 1500
+
+
+def test_there_is_one_axis_for_time_or_channels(tmp_path):
+    array = ramp(2, 3, 4, 5)
+    assert "frames" in write(tmp_path, "v.mgh", array, describe(array, "cxyz")).warnings[0]
+    np.testing.assert_array_equal(load(tmp_path / "v.mgh").get_fdata(), np.moveaxis(array, 0, -1))
+    with pytest.raises(OutputError, match="no place"):
+        write(tmp_path, "v.mgh", array, describe(array, "tcyx"))
+
+
+def test_the_label_intent_is_read(tmp_path):
+    path = save(tmp_path / "in.mgh", ramp(2, 3, 4))
+    path.write_bytes(struct.pack(">i", 257) + path.read_bytes()[4:])
+    assert read(path)[0].volume.labels
+
+
+def test_damage_is_refused(tmp_path):
+    assert_checksum_is_checked(save(tmp_path / "in.mgz", ramp(4, 5, 6)))
+    content = save(tmp_path / "in.mgh", ramp(4, 5, 6, 2)).read_bytes()
+    (tmp_path / "in.mgz").write_bytes(gzip.compress(struct.pack(">4i", 1, *[30000] * 3) + content[16:]))
+    with pytest.raises(InputError, match="promises"):
+        read(tmp_path / "in.mgz")
+
+
+def test_changed_header_and_footer_bytes(tmp_path):
+    path = save(tmp_path / "in.mgh", ramp(2, 2, 2, 2), FRAMES + COLOURS + COMMAND)
+    assert_survives_mutation(path, path.stat().st_size, "out.mgh")
