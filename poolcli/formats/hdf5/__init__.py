@@ -121,7 +121,9 @@ def _describe(
         volume = replace(
             volume, axes="cyx" if tree.text(own.get("INTERLACE_MODE")) == "INTERLACE_PLANE" else "yxc"
         )
-    volume = axes.with_geometry(volume, own, nexus.coordinates(groups[-1], referenced or names, volume.shape))
+    volume = axes.with_geometry(
+        volume, own, nexus.coordinates(path, groups[-1], referenced or names, volume.shape)
+    )
     channel = volume.axis("c")
     channels = 0 if channel is None else volume.shape[channel]
     channel_names = tuple(tree.texts(own.get("channel_names")))

@@ -35,7 +35,7 @@ def _signals_under(path: Path, file: h5py.File, name: str) -> Iterator[str]:
         yield f"{name}/{signal}"
     elif kind == "NXdata":
         # Before 2014 the dataset itself was marked.
-        yield from (f"{name}/{key}" for key in group if _is_marked(group.get(key)))
+        yield from (f"{name}/{key}" for key in group if _is_marked(path, group.get(key)))
     elif default and default in group:
         yield from _signals_under(path, file, f"{name}/{default}")
     elif not name or kind in ("NXentry", "NXsubentry"):
@@ -47,8 +47,8 @@ def _signals_under(path: Path, file: h5py.File, name: str) -> Iterator[str]:
                 yield from _signals_under(path, file, f"{name}/{key}")
 
 
-def _is_marked(item: h5py.HLObject | None) -> bool:
-    mark = item.attrs.get("signal") if isinstance(item, h5py.Dataset) else None
+def _is_marked(path: Path, item: h5py.HLObject | None) -> bool:
+    mark = tree.read_attributes(path, item).get("signal") if isinstance(item, h5py.Dataset) else None
     return tree.text(mark) == "1" or tree.numbers(mark).tolist() == [1]
 
 
@@ -72,7 +72,9 @@ def group_axis_names(group_attributes: tree.Attributes, leaf: str, ndim: int) ->
     return split_names(placed, ndim)
 
 
-def coordinates(group: h5py.Group, names: tuple[str, ...], shape: tuple[int, ...]) -> dict[int, Calibration]:
+def coordinates(
+    path: Path, group: h5py.Group, names: tuple[str, ...], shape: tuple[int, ...]
+) -> dict[int, Calibration]:
     """The calibration of each axis whose name is also a dataset of evenly spaced centres or edges."""
     found = {}
     for axis, (name, length) in enumerate(zip(names, shape, strict=False)):
@@ -88,5 +90,5 @@ def coordinates(group: h5py.Group, names: tuple[str, ...], shape: tuple[int, ...
         if even:
             first = float(values[0]) + step / 2 * (values.size - length)
             placement = Placement(abs(step), first if step > 0 else None)
-            found[axis] = (placement, tree.text(item.attrs.get("units")))
+            found[axis] = (placement, tree.text(tree.read_attributes(path, item).get("units")))
     return found

@@ -22,6 +22,7 @@ from poolcli.planning.access import Access
 from poolcli.planning.volume import Region, Shape, Volume
 
 _DEFAULT_CHUNK_BYTES = 2**19
+_MOST_INHERITED_BYTES = 2**24
 _MAX_CHUNK_BYTES = 2**31
 _BYTES_PER_PENDING_CHUNK = 300
 
@@ -51,9 +52,11 @@ class DatasetPlan:
 
 def choose_chunks(volume: Volume, target: Target, inherited: Shape | None, *, needed: bool) -> Shape | None:
     """Chunks in storage order: the user's, else the input's, else small ones if filters need some."""
+    shape = volume.storage_shape
+    if inherited and math.prod(map(min, inherited, shape)) * volume.dtype.itemsize > _MOST_INHERITED_BYTES:
+        inherited = None  # A chunk is written whole, so keeping it could break the memory bound.
     if target.chunks is None and inherited is None and not needed:
         return None
-    shape = volume.storage_shape
     asked = volume.to_storage(target.chunks or (None,) * volume.ndim)
     chunks = [
         min(own or other, length) for own, other, length in zip(asked, inherited or shape, shape, strict=True)

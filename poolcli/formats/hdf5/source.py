@@ -17,8 +17,8 @@ from poolcli.planning.access import Access
 from poolcli.planning.units import format_bytes
 from poolcli.planning.volume import Region, Shape, Volume
 
-# Below this, Python's time for each chunk outweighs what threads gain.
-_LEAST_DIRECT_BYTES = 512
+# The library copies small unfiltered chunks faster than Python does.
+_LEAST_UNFILTERED_BYTES = 4096
 _MOST_UNFILTERED_BYTES = 8 * 2**20
 _HOLLOW_BYTES = 10**12
 _HOLLOW_RATIO = 10**5
@@ -78,9 +78,14 @@ class DatasetSource(Source):
 
     def _open_chunked(self, name: str, as_stored: bool) -> None:
         chunk_bytes = math.prod(self._chunks) * self._dtype.itemsize
-        if not self._pipeline and chunk_bytes > _MOST_UNFILTERED_BYTES:
-            return  # The library reads any part of such a chunk in place.
-        if as_stored and filters.is_own(self._pipeline) and chunk_bytes >= _LEAST_DIRECT_BYTES:
+        if not self._pipeline:
+            first = self._dataset.id.chunk_iter(lambda chunk: chunk)
+            if as_stored and first is not None and first.size != chunk_bytes:
+                raise self._damaged(first.chunk_offset, f"it holds {first.size:,} bytes, not {chunk_bytes:,}")
+            if chunk_bytes > _MOST_UNFILTERED_BYTES:
+                return  # The library reads any part of such a chunk in place.
+        pays = bool(self._pipeline) or chunk_bytes >= _LEAST_UNFILTERED_BYTES
+        if as_stored and filters.is_own(self._pipeline) and pays:
             self._read = self._read_chunks
         else:
             filters.require_filters(self._path, name, self._pipeline)

@@ -14,6 +14,7 @@ import numpy as np
 from poolcli.errors import InputError
 from poolcli.formats.base import MAX_METADATA_BYTES, ArrayEntry
 from poolcli.formats.gzip_stream import is_gzipped
+from poolcli.formats.hdf5 import heap
 
 Attributes = dict[str, Any]
 
@@ -126,6 +127,7 @@ def listing(entries: list[ArrayEntry]) -> str:
 def read_attributes(path: Path, item: h5py.HLObject) -> Attributes:
     """The attributes that mean the same in another file: all but references and opaque values."""
     found = {}
+    strings = []
     total = 0
     for name in item.attrs:
         attribute = item.attrs.get_id(name)
@@ -139,7 +141,12 @@ def read_attributes(path: Path, item: h5py.HLObject) -> Attributes:
         total += attribute.get_space().get_simple_extent_npoints() * dtype.itemsize
         if total > MAX_METADATA_BYTES:
             raise InputError(path, "its attributes take more than 256 MiB. Save the array without them.")
-        found[name] = item.attrs[name]
+        if is_plain:
+            found[name] = item.attrs[name]
+        else:
+            strings.append(name)
+    if strings:
+        found |= heap.read_strings(file_of(item), item, strings)
     return found
 
 

@@ -132,6 +132,8 @@ def _other_arrays(path: Path, name: str) -> list[str]:
     version, order = variables.read_version(path)
     if version == V5:
         return [each.name for each in v5_source.scan(path, order) if each.name != name.strip("/")]
+    if version is None and variables.is_version_4(path):
+        return ["those of a version 4 MAT-file"]
     from poolcli.formats.hdf5 import tree
 
     return tree.other_arrays(path, name)

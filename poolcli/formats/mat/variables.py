@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -75,6 +76,14 @@ def read_version(path: Path) -> tuple[int | None, str]:
     version = int.from_bytes(header[124:126], "little" if mark == b"IM" else "big")
     known = mark in (b"IM", b"MI") and version in (V5, V73)
     return version if known else None, "<" if mark == b"IM" else ">"
+
+
+def is_version_4(path: Path) -> bool:
+    """That version has no signature, only a plausible first header."""
+    with path.open("rb") as file:
+        start = file.read(20).ljust(20, b"\0")
+    headers = (struct.unpack(f"{order}5I", start) for order in "<>")
+    return any(kind < 5000 and imaginary < 2 and 0 < name < 256 for kind, _, _, imaginary, name in headers)
 
 
 def entries(variables: list[Variable]) -> list[ArrayEntry]:
