@@ -13,7 +13,6 @@ from typing import cast
 from poolcli.errors import InputError, OutputError, PoolError, UsageError, missing_extra
 from poolcli.formats.base import ArrayEntry, FormatModule, Source
 from poolcli.formats.gzip_stream import open_content
-from poolcli.planning.volume import MAX_AXES, Volume
 
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -177,7 +176,7 @@ def open_input(path: Path, pick: str | None = None) -> tuple[Format, Source]:
                 path, f"a {entry.name} file holds one array, so {pick!r} cannot be picked from it."
             )
         source = entry.module.open_source(path, pick)
-    if problem := _unusable(source.volume):
+    if problem := source.volume.defect:
         source.close()
         raise InputError(path, problem)
     return entry, source
@@ -188,13 +187,3 @@ def list_arrays(path: Path) -> list[ArrayEntry]:
     with reading(path):
         lister = getattr(input_format(path).module, "list_arrays", None)
         return lister(path) if lister else []
-
-
-def _unusable(volume: Volume) -> str | None:
-    if not 1 <= volume.ndim <= MAX_AXES:
-        return f"it has {volume.ndim} axes, and poolcli takes 1 to {MAX_AXES}."
-    if min(volume.shape) < 1:
-        return f"its shape is {volume.shape}, so it holds no voxels."
-    if volume.dtype.char not in "?bBhHiIlLqQefdFD":
-        return f"its type is {volume.dtype}. Save it as bool, integers, float16 to float64 or complex."
-    return None

@@ -36,6 +36,9 @@ class Placement:
     index_map: IndexMap = IndexMap()  # noqa: RUF009
     """From this axis to the file that it was read from. Sinks move a native header with it."""
 
+    pooled: bool = False
+    """Voxels along this axis were merged, even if the grid is the same as before."""
+
     @property
     def step(self) -> float:
         """The spacing, for formats that must hold one: an unknown size counts in the input's voxels."""
@@ -54,6 +57,7 @@ class Placement:
             origin=None if self.origin is None else self.origin + self.step * index_map.shift,
             direction=_times(self.direction, index_map.step),
             index_map=self.index_map.then(index_map),
+            pooled=self.pooled or index_map != IndexMap(),
         )
 
 

@@ -48,12 +48,25 @@ class Volume:
     scaling: Scaling | None = None
     labels: bool = False
     """The file says that its values are label ids or palette indices."""
+    same_quantity: bool = True
+    """False for sums, norms and gradients: the input's display range and statistical meaning do not apply."""
     colour: bool = False
     """The `c` axis holds the RGB or RGBA samples of one pixel."""
     channel_names: tuple[str, ...] = ()
     description: str = ""
     native: object = field(default=None, compare=False)
     """The source format's own picklable header, from which a sink of that format keeps what is still true."""
+
+    @classmethod
+    def strided(cls, shape: Sequence[int], dtype: np.dtype, strides: Sequence[int]) -> Volume:
+        """An array in memory, whose storage order is that of its strides."""
+        long_axes = [axis for axis, length in enumerate(shape) if length > 1]
+        by_stride = sorted(long_axes, key=lambda axis: -abs(strides[axis]))
+        plain = cls.plain(shape, dtype, fortran=len(long_axes) > 1 and by_stride == long_axes[::-1])
+        ranked = iter(by_stride)
+        return replace(
+            plain, order=tuple(next(ranked) if axis in long_axes else axis for axis in plain.order)
+        )
 
     @classmethod
     def plain(cls, shape: Sequence[int], dtype: np.dtype, *, fortran: bool = False) -> Volume:
@@ -82,6 +95,17 @@ class Volume:
     @property
     def spatial_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, letter in enumerate(self.axes) if letter in SPATIAL)
+
+    @property
+    def defect(self) -> str | None:
+        """Why this cannot be pooled at all, if so."""
+        if not 1 <= self.ndim <= MAX_AXES:
+            return f"it has {self.ndim} axes, and poolcli takes 1 to {MAX_AXES}."
+        if min(self.shape) < 1:
+            return f"its shape is {self.shape}, so it holds no voxels."
+        if self.dtype.char not in "?bBhHiIlLqQefdFD":
+            return f"its type is {self.dtype}. Use bool, integers, float16 to float64 or complex."
+        return None
 
     def axis(self, letter: str) -> int | None:
         return self.axes.index(letter) if letter in self.axes else None

@@ -1,0 +1,56 @@
+"""Runs a plan on arrays in memory. Blocks are views, so nothing is copied on the way in or out."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from poolcli.engine.devices import make_step
+from poolcli.engine.threads import run_together
+from poolcli.errors import DataError
+from poolcli.kernels.scratch import scratch
+from poolcli.kernels.tiling import TILE_BYTES
+from poolcli.planning.grid import Grid
+from poolcli.planning.plan import Plan
+from poolcli.planning.volume import Volume
+from poolcli.planning.window import input_region
+
+
+def host_array(given: Any) -> tuple[np.ndarray, Volume]:
+    if hasattr(given, "filled") and np.any(getattr(given, "mask", False)):
+        raise DataError(
+            "A mask is not honoured. Fill the array with NaN or a value, and use nan='omit' or ignore=."
+        )
+    array = np.asarray(given)
+    volume = Volume.strided(array.shape, array.dtype, array.strides)
+    if volume.defect:
+        raise DataError(f"The array cannot be pooled: {volume.defect}")
+    return array, volume
+
+
+def run_on_arrays(plan: Plan, arrays: Sequence[np.ndarray], device: str, threads: int) -> np.ndarray:
+    """The output, in the memory order of the first input."""
+    step, order = make_step(plan.operation, device), plan.input.order
+    needed = [
+        (array.transpose(order), reaches)
+        for array, reaches in zip(arrays, step.reaches, strict=True)
+        if reaches
+    ]
+    out = np.empty(step.shape, step.dtype)
+    grid = Grid(step.shape, step.share(threads), tuple(range(out.ndim)))
+    numbers, total, stopped = itertools.count(), len(grid), threading.Event()
+
+    def work() -> None:
+        while (number := next(numbers)) < total and not stopped.is_set():
+            region = grid.region(number)
+            step.compute(
+                [array[input_region(reaches, region)] for array, reaches in needed], out[region], region
+            )
+        scratch.trim(TILE_BYTES)
+
+    run_together(work, min(threads, total), stopped.set)
+    return out.transpose(np.argsort(order))

@@ -1,0 +1,1 @@
+"""The CPU kernel provider: arrays in, arrays out. Only `jit` imports Numba, and only to compile."""

@@ -1,0 +1,100 @@
+"""The steps that pool."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from poolcli.kernels.folding import Folder, Kind
+from poolcli.kernels.selecting import NetworkSelector, SortingSelector, selector
+from poolcli.kernels.tiling import TiledStep
+from poolcli.planning.operation import Operation, Voxels
+from poolcli.planning.step import Step
+from poolcli.planning.volume import Region, Shape
+from poolcli.planning.window import Sliding
+
+_SUMS: dict[str, Kind] = {"avg": "mean", "sum": "sum", "lp": "norm"}
+
+
+class PoolingStep(TiledStep):
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation)
+        self.shape = operation.pooled_shape
+        self.reaches = (operation.windows,)
+        self._runner: Folder | NetworkSelector | SortingSelector
+        if operation.method.family == "select":
+            self._runner = selector(operation, self.kernel_type)
+        else:
+            self._runner = Folder(
+                operation.windows,
+                operation.voxels,
+                _SUMS.get(operation.method.name) or ("largest" if operation.takes_largest else "smallest"),
+                self.kernel_type,
+                largest_divisor=operation.largest_divisor,
+                count_pad=operation.count_pad,
+                power=operation.power,
+            )
+        self.whole_axes = self._runner.whole_axes
+        self.dense_from = self._runner.dense_from
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        self._runner.run(inputs[0], target, region)
+
+    def working_bytes(self, tile: Shape) -> int:
+        return self._runner.scratch_bytes(tile)
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._runner.table_bytes(tile)
+
+
+def _part_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"f{dtype.itemsize // 2}").newbyteorder(dtype.byteorder)
+
+
+def _as_pairs(array: np.ndarray) -> np.ndarray:
+    return array[..., None].view(_part_type(array.dtype))
+
+
+class ComplexStep(Step):
+    """Pools complex voxels as two channels of floats."""
+
+    def __init__(self, operation: Operation) -> None:
+        self._voxels = voxels = operation.voxels
+        self._prepares = bool(voxels.scaling) or voxels.omit_nan
+        self._pairs = PoolingStep(
+            replace(
+                operation,
+                windows=(*operation.windows, Sliding.identity(2)),
+                voxels=Voxels(
+                    _part_type(voxels.value_type if self._prepares else voxels.dtype), None, voxels.omit_nan
+                ),
+                result_type=_part_type(operation.result_type),
+            )
+        )
+        self.shape = operation.pooled_shape
+        self.dtype = operation.result_type
+        self.reaches = (operation.windows,)
+        self.whole_axes = self._pairs.whole_axes - 1
+        self._windows = operation.windows
+
+    def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        values = inputs[0]
+        if self._prepares:
+            values = values.astype(self._voxels.value_type, order="C")
+            if scaling := self._voxels.scaling:
+                _as_pairs(values)[...] *= scaling.slope
+                values += scaling.intercept
+            if self._voxels.omit_nan:
+                values[np.isnan(values)] = complex(np.nan, np.nan)
+        self._pairs.compute([_as_pairs(values)], _as_pairs(out), (*region, slice(0, 2)))
+
+    def share(self, threads: int) -> Shape:
+        return self._pairs.share(threads)[:-1]
+
+    def scratch_bytes(self, block: Shape) -> int:
+        voxels = math.prod(window.span(size) for window, size in zip(self._windows, block, strict=True))
+        prepared = voxels * (self._voxels.value_type.itemsize + 1) if self._prepares else 0
+        return prepared + self._pairs.scratch_bytes((*block, 2))

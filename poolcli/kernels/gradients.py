@@ -1,0 +1,241 @@
+"""The steps that compute DZDX. Each voxel gathers from its windows in one fixed order, whatever the block."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from poolcli.kernels.folding import Folder
+from poolcli.kernels.launch import Launcher
+from poolcli.kernels.scratch import scratch
+from poolcli.kernels.specs import WindowSpec, WinnerSpec
+from poolcli.kernels.tables import Arrangement, dense_pitches, tables_for
+from poolcli.kernels.tiling import TiledStep
+from poolcli.kernels.visiting import Visitor
+from poolcli.planning.backward import Surroundings, transposed
+from poolcli.planning.grid import relative
+from poolcli.planning.operation import Operation, Voxels
+from poolcli.planning.volume import Region, Shape
+from poolcli.planning.window import Reach, Window, input_region, parts
+
+_FLOAT64 = np.dtype("float64")
+_WINNER_LANES = 512
+
+
+def _spans(reaches: Sequence[Reach], tile: Shape) -> Shape:
+    return tuple(reach.span(size) for reach, size in zip(reaches, tile, strict=True))
+
+
+class _GradientStep(TiledStep):
+    """Its inputs are X, unless that is not needed, and DZDY."""
+
+    def __init__(self, operation: Operation, *, needs_input: bool) -> None:
+        super().__init__(operation)
+        assert operation.upstream
+        self._operation = operation
+        self._upstream = operation.upstream
+        self._holders = tuple(transposed(window) for window in operation.windows)
+        self._surroundings = tuple(Surroundings(window) for window in operation.windows)
+        self.shape = operation.input_shape
+        self.reaches = (self._surroundings if needs_input else None, self._holders)
+
+    def _gradient(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        gradient = scratch.copy("gradient", stored, dtype)
+        if scaling := self._upstream.scaling:
+            gradient *= scaling.slope
+            gradient += scaling.intercept
+        return gradient
+
+    def _regions(self, region: Region) -> tuple[Region, Region, Region]:
+        """The windows that meet `region`; then their voxels, and `region`, as indices into X's tile."""
+        windows, around = input_region(self._holders, region), input_region(self._surroundings, region)
+        return (
+            windows,
+            relative(input_region(self._operation.windows, windows), around),
+            relative(region, around),
+        )
+
+
+class SpreadStep(_GradientStep):
+    """For avg and sum: the gradient is itself a sum, over the transposed windows."""
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation, needs_input=operation.voxels.skips)
+        self._spread = Folder(self._holders, Voxels(_FLOAT64), "sum", self._spread_type())
+        self._count = Folder(operation.windows, Voxels(np.dtype(bool)), "sum", _FLOAT64)
+        self.whole_axes = max(self._spread.whole_axes, self._count.whole_axes * operation.voxels.skips)
+        self.dense_from = self._spread.dense_from
+
+    def _spread_type(self) -> np.dtype:
+        if self.kernel_type == np.float16:
+            self.kernel_type = _FLOAT64
+        return self.kernel_type
+
+    def working_bytes(self, tile: Shape) -> int:
+        windows = _spans(self._holders, tile)
+        working = self._spread.scratch_bytes(tile) + 24 * math.prod(windows)
+        if self._operation.voxels.skips:
+            working += 3 * math.prod(_spans(self._surroundings, tile)) + self._count.scratch_bytes(windows)
+        return working
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._spread.table_bytes(tile)
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        operation = self._operation
+        windows, held, own = self._regions(region)
+        gradient = self._gradient(inputs[-1], _FLOAT64)
+        counted = self._counted(inputs[0]) if operation.voxels.skips else None
+        if operation.method.divides:
+            real, weight = _window_sizes(parts(operation.windows, windows), operation.count_pad)
+            if counted is not None:
+                present = scratch.array("present", gradient.shape, _FLOAT64)
+                self._count.run(counted[held], present, windows)
+                weight = np.maximum(present + (weight - real), 1)
+            gradient /= weight
+        self._spread.run(gradient, target, region)
+        if counted is not None:
+            np.copyto(target, 0, where=~counted[own])
+
+    def _counted(self, stored: np.ndarray) -> np.ndarray:
+        voxels = self._operation.voxels
+        counted = stored == stored if voxels.omit_nan else np.ones(stored.shape, bool)
+        return counted if voxels.ignore is None else counted & (stored != stored.dtype.type(voxels.ignore))
+
+
+@functools.lru_cache(maxsize=4)
+def _window_sizes(windows: tuple[Window, ...], count_pad: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Each window's real voxels and divisor, with length 1 along the axes where they do not vary."""
+    real = weight = np.ones([1] * len(windows))
+    for axis, window in enumerate(windows):
+        if not window.is_identity:
+            taps = window.taps()
+            shape = [-1 if other == axis else 1 for other in range(len(windows))]
+            own_real, own_weight = (
+                (sizes[:1] if (sizes == sizes[0]).all() else sizes).reshape(shape)
+                for sizes in (taps.real, taps.padded if count_pad else taps.real)
+            )
+            real, weight = real * own_real, weight * own_weight
+    return real, weight
+
+
+class _ScatterStep(_GradientStep):
+    """Visits the windows that meet a tile in storage order, and adds their shares into a copy of its surroundings."""
+
+    tile_bytes = 2 * 2**20
+    _gradient_type = _total_type = _FLOAT64
+
+    def __init__(self, operation: Operation, arrangement: Arrangement) -> None:
+        super().__init__(operation, needs_input=True)
+        self._launch = Launcher(operation.voxels, operation.power)
+        self._arrangement = arrangement
+        self.whole_axes = arrangement.channel_axes
+        self.dense_from = len(self.shape)
+        if self.kernel_type == np.float16:
+            self.kernel_type = _FLOAT64
+
+    @abstractmethod
+    def _scatter(
+        self, source: np.ndarray, gradient: np.ndarray, totals: np.ndarray, windows: Region
+    ) -> None: ...
+
+    def working_bytes(self, tile: Shape) -> int:
+        voxel_bytes = self._total_type.itemsize + self._operation.voxels.dtype.itemsize
+        gradient_bytes = math.prod(_spans(self._holders, tile)) * self._gradient_type.itemsize
+        return math.prod(_spans(self._surroundings, tile)) * voxel_bytes + gradient_bytes
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._arrangement.table_bytes(self._operation.windows, _spans(self._holders, tile))
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        windows, held, own = self._regions(region)
+        source = inputs[0][held]
+        if not (source.flags.c_contiguous and source.flags.aligned):
+            source = scratch.copy("dense source", source)
+        in_place = held == own and target.flags.c_contiguous and target.dtype == self._total_type
+        totals = target if in_place else scratch.array("totals", source.shape, self._total_type)
+        totals.fill(0)
+        self._scatter(source, self._gradient(inputs[1], self._gradient_type), totals, windows)
+        if in_place:
+            return
+        shared = tuple(
+            slice(max(one.start, other.start), max(one.start, other.start, min(one.stop, other.stop)))
+            for one, other in zip(held, own, strict=True)
+        )
+        if shared != own:
+            target.fill(0)
+        with np.errstate(over="ignore"):
+            target[relative(shared, own)] = totals[relative(shared, held)]
+
+
+class WinnerStep(_ScatterStep):
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation, Arrangement.of(operation.windows))
+        if self._upstream.value_type == np.float32:
+            self._gradient_type = np.dtype("float32")
+        if not any(window.shares_voxels for window in operation.windows):
+            self._total_type = self.kernel_type  # One share at most, so there is nothing to round twice.
+        largest_tile = max(
+            math.prod(_spans(self._surroundings, (1,) * len(self.shape))) * 64, self.tile_bytes
+        )
+        self._index = np.dtype("int32" if largest_tile < 2**29 else "int64")
+        self._spec = WinnerSpec(
+            self._launch.reader,
+            self._arrangement.line,
+            operation.takes_largest,
+            self._gradient_type.name,
+            self._total_type.name,
+            self._index.name,
+        )
+
+    def _scatter(self, source: np.ndarray, gradient: np.ndarray, totals: np.ndarray, windows: Region) -> None:
+        arrangement, tie_order = self._arrangement, self._operation.tie_order
+        own = parts(self._operation.windows, windows)
+        strip, gradient_pitches = (
+            max(_WINNER_LANES // arrangement.line.channels, 1),
+            dense_pitches(gradient.shape),
+        )
+        by_priority = dense_pitches(tuple(source.shape[axis] for axis in tie_order))
+        rank_pitches = tuple(by_priority[tie_order.index(axis)] for axis in range(source.ndim))
+        tables, ranks = (
+            tables_for(arrangement, own, own, False, pitches, gradient_pitches, strip)
+            for pitches in (dense_pitches(source.shape), rank_pitches)
+        )
+        tap_rank = np.array([rank_pitches[arrangement.axis] * own[arrangement.axis].dilation])
+        lanes = tables.header.strip * arrangement.line.channels
+        value_bytes, index_bytes = (
+            lanes * each.itemsize for each in (self._spec.reader.value_type, self._index)
+        )
+        assert totals.shape == source.shape
+        self._launch(
+            self._spec,
+            tables,
+            source,
+            gradient,
+            item_bytes=(self._operation.voxels.dtype.itemsize, self._gradient_type.itemsize),
+            dense_from=0,
+            extras=(*ranks.arrays[:3], tap_rank, totals),
+            buffers=(
+                *[8 * tables.most_rows] * 2,
+                value_bytes,
+                value_bytes,
+                4 * lanes,
+                index_bytes,
+                index_bytes,
+            ),
+        )
+
+
+class NormStep(_ScatterStep):
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation, Arrangement.of(operation.windows, listed=True))
+        spec = WindowSpec(self._launch.reader, "norm gradient", _FLOAT64.name)
+        self._visitor = Visitor(operation.windows, spec, self._launch)
+
+    def _scatter(self, source: np.ndarray, gradient: np.ndarray, totals: np.ndarray, windows: Region) -> None:
+        assert totals.shape == source.shape
+        self._visitor.run_with(source, gradient, windows, totals)

@@ -1,0 +1,82 @@
+"""The one place where arrays become bare pointers. Kernels check no bounds, so every extent is checked here."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from poolcli.kernels.cache import kernel_for
+from poolcli.kernels.scratch import address_of, scratch
+from poolcli.kernels.specs import Numbers, Reader, Spec
+from poolcli.planning.operation import Voxels
+from poolcli.planning.volume import Shape
+
+
+class Described(Protocol):
+    """Tables, with the shapes that their offsets were checked against."""
+
+    @property
+    def source_shape(self) -> Shape: ...
+    @property
+    def target_shape(self) -> Shape: ...
+    @property
+    def addresses(self) -> tuple[int, ...]: ...
+
+
+def is_dense_from(array: np.ndarray, axis: int) -> bool:
+    """Whether a kernel can walk the axes from `axis` on as one run, and reach the others by whole elements."""
+    size = array.itemsize
+    if array.flags.c_contiguous:
+        return array.flags.aligned
+    if not array.flags.aligned or any(stride % size for stride in array.strides):
+        return False
+    for length, stride in zip(array.shape[axis:][::-1], array.strides[axis:][::-1], strict=True):
+        if length > 1 and stride != size:
+            return False
+        size *= length
+    return True
+
+
+class Launcher:
+    """Calls kernels with one set of reading rules."""
+
+    def __init__(self, voxels: Voxels, power: float = 1.0) -> None:
+        self.reader = Reader.of(voxels)
+        slope, intercept = voxels.scaling or (1.0, 0.0)
+        self._numbers = np.array(Numbers(slope, intercept, voxels.fill, power))
+        self._ignored = np.array([voxels.ignore or 0], voxels.dtype)
+        self._settings = address_of(self._numbers), address_of(self._ignored)
+
+    def __call__(
+        self,
+        spec: Spec,
+        tables: Described,
+        source: np.ndarray,
+        target: np.ndarray,
+        *,
+        item_bytes: tuple[int, int],
+        dense_from: int,
+        extras: tuple[np.ndarray, ...] = (),
+        buffers: tuple[int, ...] = (),
+    ) -> bool:
+        """Run a kernel; True if it met an overflow. `buffers` are the sizes in bytes of its working memory."""
+        fits = (
+            (source.shape, target.shape) == (tables.source_shape, tables.target_shape)
+            and (source.itemsize, target.itemsize) == item_bytes
+            and is_dense_from(source, dense_from)
+            and is_dense_from(target, dense_from)
+            and all(extra.flags.c_contiguous for extra in extras)
+        )
+        if not fits:
+            raise AssertionError(f"arrays of {source.shape} and {target.shape} do not match {spec}")
+        return bool(
+            kernel_for(spec)(
+                address_of(source),
+                address_of(target),
+                *self._settings,
+                *tables.addresses,
+                *map(address_of, extras),
+                *(scratch.address(f"buffer {number}", size) for number, size in enumerate(buffers)),
+            )
+        )

@@ -1,0 +1,16 @@
+"""The CPU's step for an operation."""
+
+from __future__ import annotations
+
+from poolcli.kernels.forward import ComplexStep, PoolingStep
+from poolcli.planning.operation import Operation
+from poolcli.planning.step import Step
+
+
+def make_step(operation: Operation) -> Step:
+    if operation.upstream is None:
+        return ComplexStep(operation) if operation.voxels.dtype.kind == "c" else PoolingStep(operation)
+    from poolcli.kernels import gradients
+
+    steps = {"spread": gradients.SpreadStep, "winner": gradients.WinnerStep, "norm": gradients.NormStep}
+    return steps[str(operation.method.gradient)](operation)

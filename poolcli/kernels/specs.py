@@ -1,0 +1,183 @@
+"""What a kernel is specialised for. A spec is the key of the compile cache, so it holds no run-time size."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from poolcli.planning.operation import Voxels
+
+
+class Reader(NamedTuple):
+    dtype: str
+    swapped: bool
+    scaled: bool
+    omits_nan: bool
+    ignores: bool
+
+    @classmethod
+    def of(cls, voxels: Voxels) -> Reader:
+        dtype = voxels.dtype
+        return cls(
+            dtype.name, not dtype.isnative, bool(voxels.scaling), voxels.omit_nan, voxels.ignore is not None
+        )
+
+    @property
+    def skips(self) -> bool:
+        return self.omits_nan or self.ignores
+
+    @property
+    def value_type(self) -> np.dtype:
+        """The type that kernels compute with: there is no arithmetic on bool or float16."""
+        if self.scaled:
+            return np.dtype("float64")
+        return np.dtype({"bool": "uint8", "float16": "float32"}.get(self.dtype, self.dtype))
+
+
+class Reduction(NamedTuple):
+    """How a fold merges values, and what it keeps meanwhile: its state."""
+
+    reader: Reader
+    kind: Literal["largest", "smallest", "mean", "sum", "norm"]
+    lane: str
+    """The type of each number in the state."""
+    paired: bool = False
+    """A sum is two numbers: the halves of 64-bit integers, or a float and its rounding error."""
+    quotient: str = "float64"
+    """The narrowest type in which dividing an integer sum, then rounding, is exact."""
+    power: int = 0
+    """A norm's exponent if it is a small whole number, which needs no call to pow."""
+
+    @property
+    def state_bytes(self) -> int:
+        return np.dtype(self.lane).itemsize * (1 + self.paired + self.reader.skips)
+
+
+class Line(NamedTuple):
+    """The window along the axis that is vectorised."""
+
+    kernel: int
+    """0 if windows are irregular, and so are listed one by one in the columns table."""
+    stride: int
+    dilation: int
+    channels: int
+
+
+class FoldSpec(NamedTuple):
+    reduction: Reduction
+    takes_states: bool
+    result: str | None
+    """None: it leaves states for a later pass."""
+    line: Line
+    group: int
+    """Rows merged in one sweep."""
+    shift: int
+    """If over 0, a full window holds 2**shift voxels, and its mean needs no division."""
+    source_step: int = 1
+    target_step: int = 1
+    """Elements from one voxel of the line to the next. Over 1 only where the last axis is too short."""
+
+
+class ScanSpec(NamedTuple):
+    reduction: Reduction
+    takes_states: bool
+
+
+class NetworkSpec(NamedTuple):
+    reader: Reader
+    result: str
+    line: Line
+    lanes: int
+    pick: Literal["rank", "smallest mode", "largest mode"]
+
+
+class WinnerSpec(NamedTuple):
+    reader: Reader
+    line: Line
+    largest: bool
+    gradient: str
+    total: str
+    index: str
+
+
+class WindowSpec(NamedTuple):
+    """A job that visits one window at a time."""
+
+    reader: Reader
+    job: Literal["gather", "redo mean", "redo sum", "redo norm", "norm gradient"]
+    result: str
+
+
+Spec = FoldSpec | ScanSpec | NetworkSpec | WinnerSpec | WindowSpec
+FAMILIES = {
+    FoldSpec: "fold",
+    ScanSpec: "scan",
+    NetworkSpec: "network",
+    WinnerSpec: "winner",
+    WindowSpec: "windowwise",
+}
+
+
+# The records below are what kernels find behind their table pointers. All are int64 but Numbers.
+
+
+class Header(NamedTuple):
+    planes: int
+    plane_size: int
+    """Entries in one plane's record: its target, real voxels, weight and row count, then the rows' offsets."""
+    rows: int
+    row_pitch: int
+    """Elements between the rows of one window."""
+    target_pitch: int
+    length: int
+    count: int
+    low: int
+    line_voxels: int
+    """The real voxels, and the weight, along the line of an output that the columns table does not list."""
+    line_taps: int
+    dilation: int
+    channels: int
+    columns: int
+    strip: int
+    """Outputs along the line that are worked on at once, so that the buffers stay in the first-level cache."""
+
+
+class Entry(NamedTuple):
+    """One output along one axis, as a row of the rows or columns table."""
+
+    output: int
+    first: int
+    taps: int
+    real: int
+    """The real voxels that it stands for: more than `taps` if an earlier pass folded this axis."""
+    weight: int
+    """What it adds to a mean's divisor."""
+
+
+class ScanHeader(NamedTuple):
+    slabs: int
+    count: int
+    kernel: int
+    phase: int
+    source_pitch: int
+    target_pitch: int
+    width: int
+    strip: int
+
+
+class Numbers(NamedTuple):
+    slope: float
+    intercept: float
+    fill: float
+    power: float
+
+
+PLANE_FIELDS = 4
+SPLIT_TAPS = 5
+LONGEST_DIRECT_WINDOW = 8
+"""A sliding window longer than this is folded as windows of SPLIT_TAPS, then as a window of those."""
+
+NAN_SEEN = 2**8
+IGNORED_SEEN = 2**16
+"""A tally adds 1 for each value, and these for what is no value. Windows so tallied hold under 256 voxels."""

@@ -1,0 +1,125 @@
+"""Steps that work through a block in tiles, so that their working memory is small whatever the block."""
+
+from __future__ import annotations
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from poolcli.kernels.launch import is_dense_from
+from poolcli.kernels.scratch import scratch
+from poolcli.planning.conversion import convert_into, kernel_result_type
+from poolcli.planning.grid import relative, tiles
+from poolcli.planning.operation import Operation
+from poolcli.planning.step import Step
+from poolcli.planning.volume import Region, Shape, region_shape
+from poolcli.planning.window import input_region
+
+TILE_BYTES = 8 * 2**20
+_MOST_TABLE_BYTES = 2**17
+_LONG_ROW = 2048
+_SHARES_PER_THREAD = 4
+_LEAST_SHARED_VOXELS = 2**18
+
+
+class TiledStep(Step):
+    dense_from: int = 0
+    """`compute_tile` needs its target to be one run from this axis on."""
+    tile_bytes: int = TILE_BYTES
+
+    def __init__(self, operation: Operation) -> None:
+        self.dtype = operation.result_type
+        self.kernel_type = kernel_result_type(operation)
+
+    @abstractmethod
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None: ...
+
+    @abstractmethod
+    def working_bytes(self, tile: Shape) -> int: ...
+
+    @abstractmethod
+    def table_bytes(self, tile: Shape) -> int: ...
+
+    def _tile_cost(self, tile: Shape) -> int:
+        converted = 0 if self.kernel_type == self.dtype else 3 * self.kernel_type.itemsize
+        relaid = 0 if self.dense_from else self.kernel_type.itemsize
+        return self.working_bytes(tile) + math.prod(tile) * max(converted, relaid)
+
+    def _reach(self, axis: int, outputs: int) -> int:
+        return max(reaches[axis].span(outputs) for reaches in self.reaches if reaches)
+
+    def halved(self, tile: Shape) -> Shape | None:
+        """`tile` cut in two where that repeats the least input and keeps rows long; None if it cannot be."""
+
+        def waste(axis: int) -> float:
+            half = -(-tile[axis] // 2)
+            repeated = self._reach(axis, half) / half / (self._reach(axis, tile[axis]) / tile[axis])
+            run = math.prod(tile[axis:]) // 2
+            is_line = axis == len(tile) - 1 - self.whole_axes
+            return max(repeated, 1) + (0.5 if is_line and run < _LONG_ROW else 0) + axis / 1000
+
+        divisible = [axis for axis in range(len(tile) - self.whole_axes) if tile[axis] > 1]
+        if not divisible:
+            return None
+        axis = min(divisible, key=waste)
+        return (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
+
+    @functools.cached_property
+    def _tiles(self) -> dict[Shape, Shape]:
+        return {}
+
+    def tile_for(self, block: Shape) -> Shape:
+        if block not in self._tiles:
+            tile = block
+            while self._tile_cost(tile) > self.tile_bytes or self.table_bytes(tile) > _MOST_TABLE_BYTES:
+                if (smaller := self.halved(tile)) is None:
+                    break
+                tile = smaller
+            self._tiles[block] = tile
+        return self._tiles[block]
+
+    def share(self, threads: int) -> Shape:
+        tile, whole = self.tile_for(self.shape), math.prod(self.shape)
+        while threads > 1 and math.prod(tile) * threads * _SHARES_PER_THREAD > whole:
+            voxels = math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
+            if (
+                max(voxels, math.prod(tile)) < 2 * _LEAST_SHARED_VOXELS
+                or (smaller := self.halved(tile)) is None
+            ):
+                break
+            tile = smaller
+        return tile
+
+    def scratch_bytes(self, block: Shape) -> int:
+        # Without searching for the tile: it costs no more than the limit, unless even the least one does.
+        least = (*[1] * (len(block) - self.whole_axes), *block[len(block) - self.whole_axes :])
+        return min(self._tile_cost(block), max(self.tile_bytes, self._tile_cost(least)))
+
+    def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        block = region_shape(region)
+        tile = self.tile_for(block)
+        if tile == block:
+            self._fill(inputs, out, region)
+            return
+        needed = [reaches for reaches in self.reaches if reaches]
+        held = [input_region(reaches, region) for reaches in needed]
+        for piece in tiles(region, tile):
+            views = [
+                array[relative(input_region(reaches, piece), outer)]
+                for array, reaches, outer in zip(inputs, needed, held, strict=True)
+            ]
+            self._fill(views, out[relative(piece, region)], piece)
+
+    def _fill(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        if self.kernel_type == self.dtype and is_dense_from(out, self.dense_from):
+            self.compute_tile(inputs, out, region)
+            return
+        target = scratch.array("result", out.shape, self.kernel_type)
+        self.compute_tile(inputs, target, region)
+        if self.kernel_type == self.dtype:
+            out[...] = target
+        else:
+            convert_into(out, target)

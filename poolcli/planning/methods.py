@@ -1,0 +1,99 @@
+"""The pooling methods, each as a record of its kernel family, type rule and gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+
+def _same_type(dtype: np.dtype, voxels: int) -> np.dtype:
+    return dtype
+
+
+def _mean_type(dtype: np.dtype, voxels: int) -> np.dtype:
+    return np.dtype("float32") if dtype.kind == "b" else dtype
+
+
+def _norm_type(dtype: np.dtype, voxels: int) -> np.dtype:
+    return dtype if dtype == np.float64 else np.dtype("float32")
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def _sum_type(dtype: np.dtype, voxels: int) -> np.dtype:
+    if dtype.kind in "fc":
+        return np.promote_types(dtype, "float32")
+    lowest, highest = integer_range(dtype)
+    for size in (1, 2, 4, 8):
+        candidate = np.dtype(f"{'i' if lowest else 'u'}{size}")
+        least, most = integer_range(candidate)
+        if least <= lowest * voxels and highest * voxels <= most:
+            break
+    return candidate
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    summary: str
+    family: Literal["fold", "select"]
+    """A fold merges voxels two at a time, so it is separable. A selection has to sort the window."""
+    result_type: Callable[[np.dtype, int], np.dtype] = _same_type
+    """From the input's type and the most voxels in a window."""
+    gradient: Literal["spread", "winner", "norm"] | None = None
+    mixes_values: bool = False
+    """Its results need not be values of the input, which ruins labels."""
+    divides: bool = False
+    grows: bool = False
+    """Its results grow with the window, so they cannot share the input's scaling or be a pyramid level."""
+    takes_complex: bool = False
+    parameter: Literal["power", "percent"] | None = None
+
+
+METHODS = {
+    method.name: method
+    for method in (
+        Method(
+            "avg",
+            "The mean of each window. Integer means are exact, and round half to even.",
+            "fold",
+            _mean_type,
+            "spread",
+            mixes_values=True,
+            divides=True,
+            takes_complex=True,
+        ),
+        Method("max", "The largest value in each window.", "fold", gradient="winner"),
+        Method("min", "The smallest value in each window.", "fold", gradient="winner"),
+        Method(
+            "sum",
+            "The sum of each window, in a type wide enough to hold it.",
+            "fold",
+            _sum_type,
+            "spread",
+            mixes_values=True,
+            grows=True,
+            takes_complex=True,
+        ),
+        Method("median", "The middle value of each window; the lower one of two.", "select"),
+        Method(
+            "mode", "The most frequent value in each window, for labels; the smallest on a tie.", "select"
+        ),
+        Method("percentile", "The value at --percent of each sorted window.", "select", parameter="percent"),
+        Method(
+            "lp",
+            "The Lp norm of each window: (sum of |x|^P)^(1/P).",
+            "fold",
+            _norm_type,
+            "norm",
+            mixes_values=True,
+            grows=True,
+            parameter="power",
+        ),
+    )
+}

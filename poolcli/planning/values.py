@@ -1,0 +1,119 @@
+"""Per-axis values as people type them: `3 2 2`, `3,2,2`, `3x2x2` or `z=1,y=2,x=2`."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from poolcli.errors import UsageError
+
+T = TypeVar("T")
+
+PADDING_WORDS = ("valid", "same", "same-lower")
+_ALIASES = str.maketrans("whd", "xyz")
+_LARGEST = 2**40  # Beyond any volume, and far enough below 2**63 for the kernels' index arithmetic.
+
+
+@dataclass(frozen=True)
+class PerAxis(Generic[T]):
+    option: str
+    values: tuple[T, ...]
+    letters: str = ""
+    """The axis that each value is for, in the named form."""
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.values) == 1 and not self.letters
+
+
+def parse_letters(text: str, option: str) -> str:
+    letters = str(text).lower().translate(_ALIASES)
+    if not letters or set(letters) - set("xyztcn"):
+        raise UsageError(f"{option} takes the axis letters x y z (or w h d), t, c and n, not {text!r}.")
+    for letter in "xyztc":
+        if letters.count(letter) > 1:
+            raise UsageError(f"{option} names the axis {letter} twice in {text!r}; only n may repeat.")
+    return letters
+
+
+def _parse(given: Any, option: str, convert: Callable[[Any, str], T]) -> PerAxis[T]:
+    if isinstance(given, str):
+        text = re.sub(r"\s*=\s*", "=", given.strip())
+        if "=" not in text:
+            return PerAxis(option, tuple(convert(item, option) for item in re.split(r"\s*[,xX\s]\s*", text)))
+        named = [item.partition("=")[::2] for item in re.split(r"\s*[,\s]\s*", text)]
+    elif isinstance(given, Mapping):
+        named = list(given.items())
+    else:
+        items = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [given]
+        if not items:
+            raise UsageError(f"{option} needs at least one value.")
+        return PerAxis(option, tuple(convert(item, option) for item in items))
+    if any(len(str(name)) != 1 for name, _ in named):
+        raise UsageError(f"{option} names each axis by one letter, as in z=1,y=2,x=2, not {given!r}.")
+    letters = parse_letters("".join(str(name) for name, _ in named), option)
+    if letters.count("n") > 1:
+        raise UsageError(f"{option} names the axis n twice.")
+    return PerAxis(option, tuple(convert(value, option) for _, value in named), letters)
+
+
+def whole_number(given: Any, option: str, least: int = 1) -> int:
+    try:
+        number = int(given) if isinstance(given, str) else operator.index(given)
+    except (TypeError, ValueError):
+        raise UsageError(f"{option} takes whole numbers, not {given!r}.") from None
+    if number < least:
+        raise UsageError(f"{option} takes numbers of {least} or more, not {number}.")
+    if number > _LARGEST:
+        raise UsageError(f"{option} takes numbers up to {_LARGEST}, not {number}.")
+    return number
+
+
+def positive_number(given: Any, option: str) -> float:
+    try:
+        number = float(given)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UsageError(f"{option} takes finite numbers over 0, not {given!r}.")
+    return number
+
+
+def parse_counts(given: Any, option: str) -> PerAxis[int]:
+    return _parse(given, option, whole_number)
+
+
+def parse_shape(given: Any, option: str) -> tuple[int, ...]:
+    parsed = parse_counts(given, option)
+    if parsed.letters:
+        raise UsageError(f"{option} takes plain lengths. Name the axes with --axes.")
+    return parsed.values
+
+
+def parse_lengths(given: Any, option: str) -> PerAxis[float]:
+    return _parse(given, option, positive_number)
+
+
+def _sides(given: Any, option: str) -> int | tuple[int, int]:
+    if isinstance(given, str) and ":" in given:
+        given = given.split(":")
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return whole_number(given, option, least=0)
+    sides = [whole_number(side, option, least=0) for side in given]
+    if len(sides) != 2:
+        raise UsageError(f"{option} takes a low and a high value for an axis, not {len(sides)} values.")
+    return sides[0], sides[1]
+
+
+def parse_padding(given: Any) -> str | PerAxis[int | tuple[int, int]]:
+    """One of PADDING_WORDS, or numbers and (low, high) pairs."""
+    if isinstance(given, str) and not re.search(r"\d", given):
+        word = given.strip().lower().replace("_", "-").replace("same-upper", "same")
+        if word not in PADDING_WORDS:
+            raise UsageError(f"--padding takes {', '.join(PADDING_WORDS)} or numbers, not {given!r}.")
+        return word
+    return _parse(given, "--padding", _sides)

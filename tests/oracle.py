@@ -1,0 +1,145 @@
+"""Pooling as the manual defines it: one window at a time, in exact arithmetic. It shares no code with poolcli."""
+
+import itertools
+import math
+from collections import Counter
+from decimal import Decimal, localcontext
+from fractions import Fraction
+
+import numpy as np
+
+
+def sliding(length, kernel, stride=1, dilation=1, padding=(0, 0), ceil=False):
+    """Per output: the real indices, and how many taps lie in the volume or its padding."""
+    low, high = padding
+    steps = Fraction(length + low + high - dilation * (kernel - 1) - 1, stride)
+    count = (math.ceil(steps) if ceil else math.floor(steps)) + 1
+    if ceil and (count - 1) * stride >= length + low:
+        count -= 1
+    windows = [[output * stride - low + tap * dilation for tap in range(kernel)] for output in range(count)]
+    return [
+        ([at for at in taps if 0 <= at < length], sum(at < length + high for at in taps)) for taps in windows
+    ]
+
+
+def adaptive(length, size):
+    spans = [range(i * length // size, math.ceil(Fraction((i + 1) * length, size))) for i in range(size)]
+    return [(list(span), len(span)) for span in spans]
+
+
+def by_factor(shape, factors):
+    return [sliding(length, factor, factor, ceil=True) for length, factor in zip(shape, factors, strict=True)]
+
+
+def _each_window(x, windows, nan, ignore):
+    """Per output: its index, its kept (index, value) pairs in C order, its padding, and whether it met `ignore`."""
+    ignored = x.dtype.type(ignore).item() if ignore is not None else None
+    for output in np.ndindex(*map(len, windows)):
+        chosen = [axis[at] for axis, at in zip(windows, output, strict=True)]
+        voxels = [(index, x[index].item()) for index in itertools.product(*(real for real, _ in chosen))]
+        kept = [(at, value) for at, value in voxels if value != ignored and (nan != "omit" or value == value)]
+        padding = math.prod(padded for _, padded in chosen) - len(voxels)
+        yield output, kept, padding, any(value == ignored for _, value in voxels)
+
+
+def _norm(values, power):
+    if any(math.isinf(value) for value in values):
+        return math.inf
+    with localcontext(prec=40, Emax=10**9, Emin=-(10**9)):
+        total = sum((+abs(Decimal(value))) ** Decimal(power) for value in values)
+        return total ** (1 / Decimal(power))
+
+
+def _reduce(method, values, padding, count_pad, power, percent):
+    """The exact result, and the magnitude that its error is measured against."""
+    if any(value != value for value in values):
+        return math.nan, 0
+    if method == "lp":
+        norm = _norm(values, power)
+        return (norm, 0) if norm == math.inf else (Fraction(norm), Fraction(norm))
+    if method in ("avg", "sum"):
+        if infinite := [value for value in values if math.isinf(value)]:
+            return sum(infinite), 0
+        divisor = len(values) + padding * count_pad if method == "avg" else 1
+        return sum(map(Fraction, values)) / divisor, sum(abs(Fraction(value)) for value in values) / divisor
+    if method == "mode":
+        counts = Counter(values)
+        return min(counts, key=lambda value: (-counts[value], value)), 0
+    share = {"min": 0, "median": 50, "max": 100}.get(method, percent)
+    return sorted(values)[Fraction(str(share)) * (len(values) - 1) // 100], 0
+
+
+def pool(x, windows, method, *, count_pad=False, nan="propagate", ignore=None, power=2, percent=None):
+    """Two object arrays: the exact results, and their magnitudes."""
+    exact, magnitudes = (np.zeros([len(axis) for axis in windows], object) for _ in range(2))
+    for output, kept, padding, met_ignored in _each_window(x, windows, nan, ignore):
+        if kept:
+            values = [value for _, value in kept]
+            exact[output], magnitudes[output] = _reduce(method, values, padding, count_pad, power, percent)
+        else:
+            exact[output] = x.dtype.type(ignore).item() if met_ignored else math.nan
+            magnitudes[output] = abs(Fraction(exact[output])) if math.isfinite(exact[output]) else 0
+    return exact, magnitudes
+
+
+def assert_matches(result, expected):
+    """Integers must be the exact result rounded half to even, and floats within the promised bound."""
+    exact, magnitudes = expected
+    assert result.shape == exact.shape
+    if result.dtype.kind != "f":
+        assert result.ravel().tolist() == [round(value) for value in exact.ravel()]
+        return
+    limits = np.finfo(result.dtype)
+    tolerance = Fraction({2: 2.0**-11, 4: 1e-6, 8: 1e-14}[result.itemsize])
+    for got, wanted, magnitude in zip(
+        result.ravel().tolist(), exact.ravel(), magnitudes.ravel(), strict=True
+    ):
+        if isinstance(wanted, float) and not math.isfinite(wanted):
+            assert got == wanted or (math.isnan(got) and math.isnan(wanted)), (got, wanted)
+        elif math.isinf(got):
+            assert Fraction(wanted) * (1 if got > 0 else -1) > Fraction(float(limits.max)), (got, wanted)
+        else:
+            slack = tolerance * magnitude + Fraction(float(limits.smallest_subnormal)) * bool(magnitude)
+            assert abs(Fraction(got) - Fraction(wanted)) <= slack, (got, float(wanted))
+
+
+def backward(
+    x, dzdy, windows, method, *, count_pad=False, nan="propagate", ignore=None, power=2, tie_order="c"
+):
+    dzdx = np.zeros(x.shape)
+    for output, kept, padding, _ in _each_window(x, windows, nan, ignore):
+        share, values = float(dzdy[output]), [value for _, value in kept]
+        if not kept:
+            continue
+        if method in ("max", "min"):
+            ordered = sorted(kept, key=lambda pair: pair[0][:: 1 if tie_order == "c" else -1])
+            extreme = (max if method == "max" else min)(values)
+            nans = [index for index, value in ordered if value != value]
+            dzdx[nans[0] if nans else next(index for index, value in ordered if value == extreme)] += share
+        elif method == "lp":
+            norm = sum(abs(value) ** power for value in values) ** (1 / power)
+            for index, value in kept:
+                if value or norm != norm:
+                    dzdx[index] += share * math.copysign((abs(value) / norm) ** (power - 1), value)
+        else:
+            for index, _ in kept:
+                dzdx[index] += share / (len(kept) + padding * count_pad if method == "avg" else 1)
+    return dzdx
+
+
+def fast_pool(x, windows, method):
+    """The same for real files, which are too large to visit voxel by voxel: avg, sum, max and min."""
+    is_integer = x.dtype.kind in "biu"
+    result, counts = x, np.ones([1] * x.ndim, np.int64)
+    if method in ("avg", "sum"):
+        result = x.astype(np.int64 if is_integer else np.result_type(x.dtype, np.float64))
+    fold = {"max": np.max, "min": np.min}.get(method, np.sum)
+    for axis, along in enumerate(windows):
+        result = np.stack([fold(result.take(real, axis), axis) for real, _ in along], axis)
+        counts = counts * np.reshape([len(real) for real, _ in along], [-1] + [1] * (x.ndim - axis - 1))
+    if method != "avg":
+        return result
+    if not is_integer or x.dtype.kind == "b":
+        return result / counts
+    whole, rest = np.divmod(result, counts)
+    return whole + ((2 * rest > counts) | ((2 * rest == counts) & (whole % 2 == 1)))
