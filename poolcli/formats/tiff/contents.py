@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from poolcli.formats.raw import truncated
 from poolcli.formats.tiff import ome_input, tags
 from poolcli.formats.tiff.directories import Directories, damaged
 from poolcli.formats.tiff.library import Coding, Codings, opened
-from poolcli.formats.tiff.pages import Page, Segments, check_segments, locate
+from poolcli.formats.tiff.pages import Page, Run, Segments, check_segments, locate
 from poolcli.formats.tiff.series import Series, pages_at
 
 # In these, the first series is the image and the rest are its thumbnails, labels and overviews.
@@ -30,8 +30,9 @@ _STATED_SHAPE = re.compile(rb'(?:^shape=\(|"shape": ?\[)([\d, ]*)')
 class Contents:
     """An open file's series, with the metadata that belongs to the file as a whole."""
 
-    def __init__(self, file: Directories, codings: Codings) -> None:
+    def __init__(self, file: Directories, codings: Codings, folder_size: int = 0) -> None:
         self.file = file
+        self._folder_size = folder_size
         self.warnings: list[str] = []
         self.ome_xml: str | None = None
         self.imagej: dict[str, Any] = {}
@@ -47,10 +48,12 @@ class Contents:
 
     def _find(self, tiff: Any, complaints: list[logging.LogRecord]) -> list[Series]:
         first = tiff.pages.first
+        self.imagej = tiff.imagej_metadata or {}
+        if self._is_split_off():
+            return self._grouped()
         if first.is_shaped:
             return self._shaped(tiff)
         self.ome_xml = tiff.ome_metadata
-        self.imagej = tiff.imagej_metadata or {}
         if tiff.is_mmstack and (found := self._micromanager(tiff)):
             return found
         if self.ome_xml is not None:
@@ -67,6 +70,14 @@ class Contents:
             self.lsm = tiff.lsm_metadata or {}
             return self._vendor(tiff, complaints)
         return self._grouped()
+
+    def _is_split_off(self) -> bool:
+        """Whether this is one slice of a folder that still has the description of the whole stack."""
+        count = self._folder_size
+        if count < 2 or len(self._chain) > 1:
+            return False
+        holds_stack = self._first.verbatim and self.file.size > count * self._first.page_bytes
+        return not holds_stack and count in (self.imagej.get("images"), self._stated_pages(self._chain[0]))
 
     def _grouped(self, *, guess_pyramids: bool = True) -> list[Series]:
         """One series for each shape and type of page."""
@@ -138,13 +149,14 @@ class Contents:
         key = series.keyframe
         coding = self._codings.learn(self.file, key)
         count = math.prod(shape) // math.prod(coding.shape)
-        headless = series.is_truncated or len(self._chain) == 1
+        # tifffile also calls a series truncated when its directories were lost, so the file has to say so.
+        headless = len(self._chain) == 1 or '"truncated": true' in key.description
         pages = partial(self._consecutive_pages, key.index, count, headless)
         return Series(
             series.kind, shape, axes, coding.type_name, pages, key.offset, series.name, coding.minor
         )
 
-    def _consecutive_pages(self, index: int, count: int, headless: bool) -> Iterator[Page]:
+    def _consecutive_pages(self, index: int, count: int, headless: bool) -> Iterable[Page]:
         first = locate(self.file, self._chain[index], self._codings)
         step = first.coding.page_bytes
         offsets = self._chain[index : index + count]
@@ -154,7 +166,7 @@ class Contents:
                 raise truncated(
                     self.file.path, f"its header promises {needed:,} bytes but it has {self.file.size:,}"
                 )
-            return (Page(first.path, first.coding, first.start + number * step) for number in range(count))
+            return Run(first, count)
         self._require_pages(index, count)
         # Where no directory lies among the voxels and both ends agree, the pages between need no parsing.
         if first.start and count > 3 and offsets[1] >= first.start + count * step:
@@ -218,11 +230,13 @@ class Contents:
                 raise damaged(self.file.path, message.partition(". ")[0])
         return found
 
-    def _vendor_pages(self, series: Any, coding: Coding) -> Iterator[Page]:
+    def _vendor_pages(self, series: Any, coding: Coding) -> Iterable[Page]:
         if series.is_truncated:
             count = math.prod(series.shape) // math.prod(coding.shape)
-            yield from self._consecutive_pages(series.keyframe.index, count, headless=True)
-            return
+            return self._consecutive_pages(series.keyframe.index, count, headless=True)
+        return self._corrected_pages(series, coding)
+
+    def _corrected_pages(self, series: Any, coding: Coding) -> Iterator[Page]:
         for page in series:
             if page is None:
                 raise truncated(self.file.path, "some of its planes are missing")

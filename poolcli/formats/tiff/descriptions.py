@@ -123,7 +123,7 @@ def _imagej_extra_tags(extras: dict[str, Any]) -> list[Tag]:
     values = {entry[0]: entry[3] for entry in tifffile.imagej_metadata_tag(stated, "<")}
     return [
         Tag(tags.IMAGEJ_METADATA, tags.BYTE, values[tags.IMAGEJ_METADATA]),
-        Tag.numbers(tags.IMAGEJ_BYTE_COUNTS, tags.LONG, *values[tags.IMAGEJ_BYTE_COUNTS]),
+        Tag(tags.IMAGEJ_BYTE_COUNTS, tags.LONG, values[tags.IMAGEJ_BYTE_COUNTS]),
     ]
 
 
@@ -163,6 +163,8 @@ def resolution_tags(volume: Volume, *, imagej: bool) -> list[Tag] | None:
         if imagej and (any(sizes) or "unit" in calibration_notes(volume)):
             return None
         return unknown_resolution()
+    if unit is None and sizes == [1, 1]:
+        return None  # To ImageJ this means uncalibrated.
     in_tag_unit = [
         convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes if size
     ]

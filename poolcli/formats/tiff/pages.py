@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,18 @@ class Page(NamedTuple):
     """Otherwise the offset of the directory that lists its segments."""
     segments: Segments | None = None
     """Or the segments themselves, in vendors' files whose directories tifffile corrects."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """Verbatim pages that follow one another without a gap, so that none needs listing."""
+
+    first: Page
+    count: int
+
+    def __iter__(self) -> Iterator[Page]:
+        path, coding, start = self.first[:3]
+        return (Page(path, coding, start + number * coding.page_bytes) for number in range(self.count))
 
 
 class PageList:

@@ -24,9 +24,9 @@ def open_folder(folder: Path) -> Source:
     paths = [folder / name for name in names]
     codings, pages = Codings(), PageList()
     with reading(paths[0]), Directories(paths[0]) as file:
-        contents = Contents(file, codings)
+        contents = Contents(file, codings, len(paths))
         first = _only_series(contents)
-        add_pages(file.path, first, pages)
+        add_pages(file.path, first.shape, first.pages(), pages)
         # The files of one OME-TIFF say themselves how they fit together.
         linked = len(set(pages.paths)) > 1
         volume = describe(contents, first, pages.codings[0], slices=0 if linked else len(paths))
@@ -45,14 +45,14 @@ def open_folder(folder: Path) -> Source:
                 if page.coding.content == pages.codings[0].content:
                     pages.append(page)
                     continue
-            series = _only_series(Contents(file, codings))
+            series = _only_series(Contents(file, codings, len(paths)))
             if (series.shape, series.type_name) != (first.shape, first.type_name):
                 raise InputError(
                     path,
                     f"this slice is {series.shape} {series.type_name}, but {names[0]} is {first.shape} "
                     f"{first.type_name}. Move it out of the folder, or export it like the others.",
                 )
-            add_pages(path, series, pages)
+            add_pages(path, series.shape, series.pages(), pages)
             if pages.codings[-1].content != pages.codings[0].content:
                 raise InputError(path, f"its pages are laid out unlike those of {names[0]}. Export it again.")
     source = open_pages(pages, volume, (folder,))

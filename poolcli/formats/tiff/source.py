@@ -16,7 +16,7 @@ from poolcli.formats.tiff.contents import Contents
 from poolcli.formats.tiff.directories import Directories, damaged
 from poolcli.formats.tiff.library import Coding, Codings
 from poolcli.formats.tiff.metadata import describe
-from poolcli.formats.tiff.pages import PageList, read_box
+from poolcli.formats.tiff.pages import Page, PageList, Run, read_box
 from poolcli.formats.tiff.series import Series, choose
 from poolcli.formats.tiff.storage import page_numbers
 from poolcli.planning.access import Access
@@ -40,10 +40,8 @@ def open_file(path: Path, pick: str | None) -> Source:
         contents = Contents(file, Codings())
         number = choose(path, contents.series, pick)
         series = contents.series[number]
-        pages = PageList()
-        add_pages(path, series, pages)
-        volume = describe(contents, series, pages.codings[0])
-    source = open_pages(pages, volume, (path, *series.companions))
+        source = _open_series(contents, series)
+    volume = source.volume
     warnings = contents.warnings
     if len(contents.series) > 1:
         source.name = str(number)
@@ -58,10 +56,19 @@ def open_file(path: Path, pick: str | None) -> Source:
     return source
 
 
-def add_pages(path: Path, series: Series, pages: PageList) -> None:
-    """Append a series' pages, which must be alike and make up its shape exactly."""
+def _open_series(contents: Contents, series: Series) -> Source:
+    path, found = contents.file.path, series.pages()
+    if isinstance(found, Run) and found.first.coding.bits > 1:
+        return RawSource(path, found.first.start, describe(contents, series, found.first.coding))
+    pages = PageList()
+    add_pages(path, series.shape, found, pages)
+    return open_pages(pages, describe(contents, series, pages.codings[0]), (path, *series.companions))
+
+
+def add_pages(path: Path, shape: Shape, found: Iterable[Page], pages: PageList) -> None:
+    """Append the pages found, which must be alike and make up `shape` exactly."""
     before = len(pages)
-    for page in series.pages():
+    for page in found:
         pages.append(page)
         first = pages.codings[before]
         if page.coding is not first and page.coding.content != first.content:
@@ -71,10 +78,8 @@ def add_pages(path: Path, series: Series, pages: PageList) -> None:
                 f"but the first is {first.shape} {first.type_name}",
             )
     count = len(pages) - before
-    if not count or count * math.prod(pages.codings[before].shape) != math.prod(series.shape):
-        raise damaged(
-            path, f"its {count:,} pages do not make up the shape {tuple(series.shape)} that it states"
-        )
+    if not count or count * math.prod(pages.codings[before].shape) != math.prod(shape):
+        raise damaged(path, f"its {count:,} pages do not make up the shape {tuple(shape)} that it states")
 
 
 def open_pages(pages: PageList, volume: Volume, files: Iterable[Path]) -> Source:
