@@ -69,6 +69,8 @@ KINDS = {
     ),
     "lzw": (STACK, "u2", "zyx", {**GREY, "compression": "lzw", "predictor": 2, "byteorder": ">"}),
     "float predictor": (STACK, "f4", "zyx", {**GREY, "compression": "zstd", "predictor": 3}),
+    "swapped floats": (STACK, "f8", "zyx", {**GREY, "compression": 8, "predictor": 3, "byteorder": ">"}),
+    "swapped tiles": (STACK, "i4", "zyx", {**GREY, "compression": 8, "tile": (16, 32), "byteorder": ">"}),
     "complex": (STACK, "c8", "zyx", {**GREY, "compression": "zlib", "rowsperstrip": 7}),
     **{
         codec: (
@@ -322,6 +324,16 @@ def test_damaged_compressed_data(tmp_path, kind):
     path.write_bytes(content)
     with pytest.raises(InputError, match="does not decode"):
         read(path)
+
+
+@pytest.mark.parametrize("compression", ["zlib", "lzw", "packbits"])
+def test_a_short_strip_is_an_error_even_with_the_logger_off(tmp_path, monkeypatch, compression):
+    tifffile.imwrite(tmp_path / "v.tif", noise((8, 16)), compression=compression, metadata=None)
+    for tag in ("ImageLength", "RowsPerStrip"):
+        patch(tmp_path / "v.tif", 0, tag, 9)
+    monkeypatch.setattr(logging.getLogger("tifffile"), "disabled", True)
+    with pytest.raises(InputError, match="too short"):
+        read(tmp_path / "v.tif")
 
 
 def test_a_tile_that_was_never_written(tmp_path):

@@ -20,7 +20,11 @@ from poolcli.formats.tiff.directories import Directories, Entries, damaged
 from poolcli.planning.volume import Shape
 
 _JPEG_CODECS = (6, 7, 33007, 34892)
+_STREAM_CODECS = (*tags.CODECS.values(), 32946)
 _THUMBNAIL_OR_MASK = 0b101
+
+Decoder = Callable[[bytes, int, bytes | None], np.ndarray]
+"""From a segment's bytes, its number and any JPEG tables to its layers, rows, columns and samples."""
 
 _complaints: ContextVar[list[logging.LogRecord] | None] = ContextVar("tifffile_complaints", default=None)
 
@@ -37,15 +41,62 @@ logging.getLogger("tifffile").addFilter(_divert)
 
 
 @contextlib.contextmanager
-def opened(path: Path, **flags: bool) -> Iterator[tuple[Any, list[logging.LogRecord]]]:
-    """A TiffFile, and what tifffile has logged about it so far."""
+def _diverted() -> Iterator[list[logging.LogRecord]]:
     complaints: list[logging.LogRecord] = []
     token = _complaints.set(complaints)
     try:
-        with tifffile.TiffFile(path, **flags) as tiff:
-            yield tiff, complaints
+        yield complaints
     finally:
         _complaints.reset(token)
+
+
+@contextlib.contextmanager
+def opened(path: Path, **flags: bool) -> Iterator[tuple[Any, list[logging.LogRecord]]]:
+    """A TiffFile, and what tifffile has logged about it so far."""
+    with _diverted() as complaints, tifffile.TiffFile(path, **flags) as tiff:
+        yield tiff, complaints
+
+
+def _decoder(page: Any, segment: Shape) -> Decoder:
+    """Newer tifffile pads a short segment with zeros and only logs it, which must be an error here."""
+    decode = partial(page.decode, jpegheader=page.jpegheader)
+
+    def decode_any(data: bytes, index: int, jpeg_tables: bytes | None) -> np.ndarray:
+        with _diverted() as complaints:
+            values = decode(data, index, jpegtables=jpeg_tables)[0]
+        if any(record.levelno >= logging.ERROR for record in complaints):
+            raise ValueError("it is too short")
+        return values
+
+    whole_bytes = page.dtype is not None and page.bitspersample == 8 * page.dtype.itemsize
+    predictors = (tags.NO_PREDICTOR, tags.INTEGER_PREDICTOR, tags.FLOAT_PREDICTOR)
+    usual = page.compression in _STREAM_CODECS and page.predictor in predictors and page.fillorder == 1
+    if not (whole_bytes and usual) or page.is_subsampled or segment[1] > 1:
+        return decode_any
+
+    # The usual codecs are checked directly, so that silencing tifffile's logger cannot hide damage.
+    decompress = tifffile.TIFF.DECOMPRESSORS[page.compression]
+    unpredict = None if page.predictor == tags.NO_PREDICTOR else tifffile.TIFF.UNPREDICTORS[page.predictor]
+    native = page.dtype.newbyteorder("=")
+    stored = native if page.predictor == tags.FLOAT_PREDICTOR else native.newbyteorder(page.parent.byteorder)
+    (rows, columns, samples), (height, width) = segment[2:], page.shaped[2:4]
+    down, across = -(-height // rows), -(-width // columns)
+    pixel_bytes = samples * native.itemsize
+
+    def decode_stream(data: bytes, index: int, jpeg_tables: bytes | None) -> np.ndarray:
+        plain = decompress(data, out=rows * columns * pixel_bytes)
+        used_rows = min(rows, height - index // across % down * rows)
+        used_columns = min(columns, width - index % across * columns)
+        # Some writers leave the padding out of the tiles at the edge.
+        length = used_columns if len(plain) == used_rows * used_columns * pixel_bytes else columns
+        if len(plain) < used_rows * length * pixel_bytes:
+            raise ValueError("it is too short")
+        values = np.frombuffer(plain, stored, used_rows * length * samples).reshape(
+            1, used_rows, length, samples
+        )
+        return values if unpredict is None else unpredict(values.astype(native, copy=False), axis=-2)
+
+    return decode_stream
 
 
 @contextlib.contextmanager
@@ -81,7 +132,7 @@ class Coding:
     photometric: int
     minor: bool
     """A thumbnail, a pyramid's coarser level or a mask."""
-    decode: Callable[..., Any] | None
+    decode: Decoder | None
 
     @classmethod
     def of(cls, page: Any) -> Coding:
@@ -104,7 +155,7 @@ class Coding:
         )
         decode = None
         if verbatim or page.compression in tifffile.TIFF.DECOMPRESSORS:
-            decode = partial(page.decode, jpegheader=page.jpegheader)
+            decode = _decoder(page, segment)
         decoded_to_rgb = page.photometric == tags.YCBCR and page.compression in _JPEG_CODECS
         return cls(
             shape=tuple(int(length) for length in page.shape),

@@ -160,7 +160,7 @@ def read_box(file: Directories, page: Page, box: Region, out: np.ndarray) -> Non
             continue
         data = file.read(offset, int(sizes[index - first]), "the end of the voxel data")
         try:
-            decoded = coding.decode(data, index, jpegtables=jpeg_tables)[0]
+            decoded = coding.decode(data, index, jpeg_tables)
             part[0] = decoded[inside[1:]].reshape(part.shape[1:])
         except (RuntimeError, ValueError, IndexError) as error:
             cause = " ".join(str(error).split())[:120]
