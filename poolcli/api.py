@@ -1,17 +1,87 @@
-"""The Python interface."""
+"""The Python interface. Keywords are the command's long options, with underscores."""
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from poolcli.engine.arrays import host_array, run_on_arrays
 from poolcli.engine.devices import choose_device
+from poolcli.engine.files import Order, explain_shape, run_files
+from poolcli.engine.report import Report
 from poolcli.engine.threads import choose_threads
 from poolcli.errors import PoolWarning
 from poolcli.planning.plan import plan_gradient, plan_pooling
 from poolcli.planning.request import make_request
+from poolcli.planning.units import parse_bytes
+from poolcli.planning.values import parse_shape
+
+__all__ = ["Report", "explain", "pool", "pool_backward", "pool_file", "pyramid"]
+
+PathLike = str | os.PathLike[str]
+
+
+def pool(
+    x: Any, method: str = "max", *, threads: int | None = None, device: str | None = None, **options: Any
+) -> Any:
+    """Pool an array, and return a new one in the same memory order.
+
+    >>> pool(volume, "avg", kernel=(3, 2, 2), stride=2, axes="zyx")
+
+    Give one of `kernel`, `factor` and `size`. The other options are `stride`, `padding`, `dilation`, `ceil`,
+    `count_pad`, `axes`, `channel_axis`, `dims`, `dtype`, `nan`, `ignore`, `power`, `percent` and `preset`.
+    An array on the GPU is pooled there and stays there.
+    """
+    return _on_arrays([x], method, threads, device, options)
+
+
+def pool_backward(
+    x: Any,
+    dzdy: Any,
+    method: str = "max",
+    *,
+    threads: int | None = None,
+    device: str | None = None,
+    **options: Any,
+) -> Any:
+    """The gradient with respect to `x`, given `dzdy` of the shape that `pool` gives with these options.
+
+    It also takes `tie_order`: "c" or "f", the order in which the first of equal extremes is found.
+    """
+    return _on_arrays([x, dzdy], method, threads, device, options)
+
+
+def pool_file(input: PathLike, output: PathLike, method: str = "max", **options: Any) -> Report:
+    """Pool one file into another in bounded memory, and return the report that --json prints.
+
+    Besides `pool`'s options it takes `memory`, `force`, `skip_existing`, `dataset`, `series`, `spacing`,
+    `unit`, `compress`, `chunks`, `shards`, `ngff`, `resume`, `scheduler` and `preview`.
+    """
+    return _on_files(input, output, Order.to_pool(method, options))
+
+
+def pyramid(input: PathLike, output: PathLike, method: str | None = None, **options: Any) -> Report:
+    """Write a multiscale OME-Zarr. The method defaults to avg, or to mode if the file says it holds labels.
+
+    It takes `levels`, `factor`, `explain`, and the options of `pool_file` that do not shape a window.
+    """
+    explains = bool(options.pop("explain", False))
+    return _on_files(input, output, Order.for_pyramid(method, options, explain=explains))
+
+
+def explain(
+    input: PathLike | Sequence[int], method: str = "max", *, output: PathLike | None = None, **options: Any
+) -> Report:
+    """The report that `pool_file` would give, from a file's header or from a shape (taken to be float32)."""
+    order, target = (
+        Order.to_pool(method, options, explain=True),
+        None if output is None else os.fspath(output),
+    )
+    if isinstance(input, str | os.PathLike):
+        return run_files([os.fspath(input)], target, order)
+    return explain_shape(parse_shape(input, "shape"), target, order)
 
 
 def _warn(messages: Iterable[str]) -> None:
@@ -19,7 +89,17 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(message, PoolWarning, stacklevel=4)
 
 
-def _on_arrays(given: list[Any], method: str, threads: int | None, device: str | None, options: Any) -> Any:
+def _on_files(source: PathLike, output: PathLike, order: Order) -> Report:
+    report = run_files([os.fspath(source)], os.fspath(output), order)
+    _warn(report.cautions)
+    return report
+
+
+def _on_arrays(
+    given: list[Any], method: str, threads: int | None, device: str | None, options: dict[str, Any]
+) -> Any:
+    if (memory := options.pop("memory", None)) is not None:
+        parse_bytes(memory)  # Arrays need no buffers, so any bound holds.
     request = make_request(method, **options)
     if any(hasattr(array, "__cuda_array_interface__") for array in given):
         from poolcli.engine.device_arrays import run_on_device_arrays
@@ -33,21 +113,3 @@ def _on_arrays(given: list[Any], method: str, threads: int | None, device: str |
     )
     _warn(plan.warnings)
     return run_on_arrays(plan, arrays, choose_device(device), choose_threads(threads))
-
-
-def pool(
-    x: Any, method: str = "max", *, threads: int | None = None, device: str | None = None, **options: Any
-) -> Any:
-    return _on_arrays([x], method, threads, device, options)
-
-
-def pool_backward(
-    x: Any,
-    dzdy: Any,
-    method: str = "max",
-    *,
-    threads: int | None = None,
-    device: str | None = None,
-    **options: Any,
-) -> Any:
-    return _on_arrays([x, dzdy], method, threads, device, options)

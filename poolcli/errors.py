@@ -21,6 +21,10 @@ class ResourceError(PoolError):
     """Something the run needs is missing: memory, an optional package, a GPU or a cluster."""
 
 
+class TooLittleMemory(ResourceError):
+    """Even the smallest step needs more than --memory allows."""
+
+
 class FileError(PoolError):
     """A file cannot be used. The message starts with its name."""
 

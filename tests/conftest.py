@@ -29,3 +29,14 @@ def corpus():
 @pytest.fixture(scope="session")
 def reference():
     return _public("reference")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache():
+    """Keep the tests' kernels out of the user's cache, but between runs and shared by all processes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(
+            "POOLCLI_CACHE_DIR", os.environ.get("POOLCLI_CACHE_DIR", str(ROOT / "build" / "kernels"))
+        )
+        patch.delenv("POOLCLI_DEVICE", raising=False)
+        yield

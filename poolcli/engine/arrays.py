@@ -42,7 +42,7 @@ def run_on_arrays(plan: Plan, arrays: Sequence[np.ndarray], device: str, threads
     ]
     out = np.empty(step.shape, step.dtype)
     grid = Grid(step.shape, step.share(threads), tuple(range(out.ndim)))
-    numbers, total, stopped = itertools.count(), len(grid), threading.Event()
+    numbers, total, stopped = itertools.count(), grid.count, threading.Event()
 
     def work() -> None:
         while (number := next(numbers)) < total and not stopped.is_set():

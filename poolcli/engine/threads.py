@@ -15,6 +15,14 @@ from poolcli.planning.values import whole_number
 
 _MOST_THREADS = 256
 
+interrupted = threading.Event()
+"""Set by the command's signal handler, since only the main thread feels a KeyboardInterrupt."""
+
+
+def check_interrupt() -> None:
+    if interrupted.is_set():
+        raise KeyboardInterrupt
+
 
 def choose_threads(given: int | None) -> int:
     return _usable_cpus() if given is None else min(whole_number(given, "--threads"), _MOST_THREADS)

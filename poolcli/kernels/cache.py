@@ -118,9 +118,9 @@ def _compile(spec: Spec) -> Kernel:
 
     compiled = compiler.compile_kernel(spec)
     with contextlib.suppress(Exception):
-        if module := compiler.standalone_module(compiled):
+        if code := compiler.object_code(compiled, _target_machine()):
             heading = f"{compiled.arguments}\n{compiled.function.native_name}\n".encode()
-            _store(_entry(spec), heading + _target_machine().emit_object(module))
+            _store(_entry(spec), heading + code)
     return _callable(compiled.function.address, compiled.arguments, compiled)
 
 

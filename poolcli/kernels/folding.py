@@ -12,7 +12,7 @@ from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.passes import FoldPass, ScanPass
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import Reader, Reduction, WindowSpec
-from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement
+from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, is_small
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.methods import integer_range
 from poolcli.planning.operation import Voxels
@@ -60,6 +60,8 @@ def _stages(windows: tuple[Window, ...]) -> tuple[list[set[int]], int | None]:
     arrangement = Arrangement.of(windows)
     line = arrangement.axis
     pooled = {axis for axis, window in enumerate(windows) if not window.is_identity}
+    if is_small(windows):
+        return [pooled], None
     outer = pooled - {line}
     stages: list[set[int]] = []
     while (

@@ -22,8 +22,15 @@ from poolcli.planning.window import Sliding, Window
 SHORTEST_GOOD_ROW = 64
 """Elements in a row below which the work for each row outweighs the work for its voxels."""
 
+LEAST_TUNED_WORK = 2**18
+"""Below so many voxel visits, one general kernel serves every window: tuning could not repay its compiling."""
+
 _NOTHING = Sliding.identity(1)
 _ENTRY_BYTES = 8 * len(Entry._fields)
+
+
+def is_small(windows: Sequence[Window]) -> bool:
+    return math.prod(max(each.count * each.most_taps, each.length) for each in windows) < LEAST_TUNED_WORK
 
 
 class Arrangement(NamedTuple):
@@ -36,6 +43,8 @@ class Arrangement(NamedTuple):
     @classmethod
     def of(cls, windows: Sequence[Window], *, listed: bool = False) -> Arrangement:
         axis, channels = len(windows) - 1, 1
+        if is_small(windows):
+            return cls.along(windows, axis, 0, listed=True)
         while axis > 0 and windows[axis].is_identity and channels * windows[axis].length < SHORTEST_GOOD_ROW:
             channels *= windows[axis].length
             axis -= 1

@@ -116,7 +116,12 @@ class Geometry:
 
         ratio = convert_length(1.0, old_unit, unit)
         placements = tuple(
-            Placement(convert(old.spacing), convert(old.origin), _times(old.direction, ratio), old.index_map)
+            replace(
+                old,
+                spacing=convert(old.spacing),
+                origin=convert(old.origin),
+                direction=_times(old.direction, ratio),
+            )
             if axis in spatial_axes
             else old
             for axis, old in enumerate(self.placements)

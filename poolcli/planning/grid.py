@@ -17,7 +17,8 @@ class Grid:
     order: tuple[int, ...]
     """The axes, from the one along which blocks advance slowest to the fastest."""
 
-    def __len__(self) -> int:
+    @property
+    def count(self) -> int:
         return math.prod(-(-length // step) for length, step in zip(self.shape, self.block, strict=True))
 
     def region(self, number: int) -> Region:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import Reach
+from poolcli.planning.window import Reach, Sliding
 
 
 class Step(ABC):
@@ -23,6 +23,7 @@ class Step(ABC):
     """For each input, its reach along each axis; None if the input's voxels are not needed."""
     whole_axes: int = 0
     """So many of the last axes must not be divided."""
+    needs_output: bool = True
 
     @abstractmethod
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
@@ -35,3 +36,17 @@ class Step(ABC):
     def share(self, threads: int) -> Shape:
         """The block shape in which to hand out the whole output, when all the input is in memory."""
         return self.shape
+
+
+class Copy(Step):
+    """The output is the input, so the engine hands on the block that it read."""
+
+    needs_output = False
+
+    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.reaches = (tuple(Sliding.identity(length) for length in shape),)
+
+    def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        out[...] = inputs[0]

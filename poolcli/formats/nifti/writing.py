@@ -145,7 +145,7 @@ def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: 
     pooled = {
         axis
         for axis, length in enumerate(old_shape)
-        if maps[axis] != IndexMap() or volume.shape[axis] != length
+        if volume.geometry.placements[axis].pooled or volume.shape[axis] != length
     }
     maps += [IndexMap()] * (_MAX_AXES - len(maps))
 
@@ -161,11 +161,11 @@ def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: 
         _clear(header, "slice_code", "slice_start", "slice_end", "slice_duration")
     was_labels = old["intent_code"] in LABEL_INTENTS
     # Any other intent that comes with a fifth axis gives each place on it a meaning.
-    if (not volume.labels) if was_labels else 4 in pooled:
+    if not volume.same_quantity or ((not volume.labels) if was_labels else 4 in pooled):
         _clear(header, "intent_code", "intent_p1", "intent_p2", "intent_p3")
         header["intent_name"] = b""
     old_type = np.dtype("u1") if native.samples else old.get_data_dtype().newbyteorder("=")
-    if volume.dtype != old_type or volume.scaling != stated_scaling(old):
+    if not volume.same_quantity or volume.dtype != old_type or volume.scaling != stated_scaling(old):
         _clear(header, "cal_min", "cal_max")
 
 

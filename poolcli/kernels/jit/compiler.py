@@ -27,13 +27,18 @@ def compile_kernel(spec: Spec) -> Compiled:
     return Compiled(numba.cfunc(signature, error_model="numpy", _nrt=False)(function), len(pointees))
 
 
-def standalone_module(compiled: Compiled) -> Any:
-    """The kernel's LLVM module with nothing but the kernel in it, or None if it depends on Numba."""
+def object_code(compiled: Compiled, machine: Any) -> bytes | None:
+    """The kernel as an object file for `machine`, or None if it could not run without Numba."""
     module = llvm.parse_assembly(compiled.function.inspect_llvm())
     for function in module.functions:
-        if function.is_declaration:
-            if not function.name.startswith("llvm.") and function.name not in _C_LIBRARY:
-                return None
-        elif function.name != compiled.function.native_name:
+        if not function.is_declaration and function.name != compiled.function.native_name:
             function.linkage = "internal"
-    return module
+    # A kernel never fails, so these remove the C wrapper's code for reporting an exception.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_ipsccp_pass()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3)))
+    needed = {function.name for function in module.functions if function.is_declaration}
+    if any(not name.startswith("llvm.") for name in needed - _C_LIBRARY):
+        return None
+    return machine.emit_object(module)

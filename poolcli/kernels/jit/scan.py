@@ -50,7 +50,8 @@ def build(spec: ScanSpec) -> Built:
         head, settings = header[0], (numbers[0], decode(ignored[0]))
         clear(endings, head.strip)  # Row n holds the last n voxels of the current segment.
         for slab in range(head.slabs):
-            for left in range(0, head.width, head.strip):
+            for strip in range(-(-head.width // head.strip)):
+                left = strip * head.strip
                 width = min(head.strip, head.width - left)
                 voxels, out = (
                     shifted(source, slabs[2 * slab] + left),

@@ -49,7 +49,8 @@ def build(spec: WinnerSpec) -> Built:
             for row in range(head.rows):
                 row_count, start, _, _ = list_rows(offsets, head, planes, plane, rows[row])
                 list_rows(row_ranks, rank_head, rank_planes, plane, rank_rows[row])
-                for first in range(0, head.count, head.strip):
+                for strip in range(-(-head.count // head.strip)):
+                    first = strip * head.strip
                     count = min(head.strip, head.count - first)
                     for lane in range(count * channels):
                         ranks[lane] = -1

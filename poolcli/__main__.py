@@ -1,0 +1,17 @@
+"""The `poolcli` command's entry point."""
+
+import os
+
+
+def main() -> None:
+    # poolcli multiplies no large matrices, and BLAS's idle threads only slow NumPy's import.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        from poolcli.cli.process import run
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+    run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""Prints reports, warnings and errors. rich draws on a terminal; a pipe gets the same words as plain text."""
+
+from __future__ import annotations
+
+import collections
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO
+
+from poolcli.engine.report import Report, describe_volume
+from poolcli.planning.units import format_bytes
+
+Rows = Sequence[Sequence[str]]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _voxel_size(sizes: Sequence[float | None], axes: str, unit: str | None) -> str:
+    spatial = [size for size, letter in zip(sizes, axes, strict=True) if letter in "xyz"]
+    if not any(spatial):
+        return "unknown"
+    return " x ".join("?" if size is None else f"{size:.6g}" for size in spatial) + (
+        f" {unit}" if unit else ""
+    )
+
+
+def _volume_rows(volumes: Sequence[dict[str, Any]]) -> Rows:
+    return [
+        ["file", *(volume["path"] or "-" for volume in volumes)],
+        ["format", *(volume["format"] or "-" for volume in volumes)],
+        ["shape", *(_shape(volume["shape"]) for volume in volumes)],
+        ["type", *(volume["dtype"] for volume in volumes)],
+        ["axes", *(volume["axes"] + " (assumed)" * volume["axes_assumed"] for volume in volumes)],
+        [
+            "voxel size",
+            *(_voxel_size(volume["voxel_size"], volume["axes"], volume["unit"]) for volume in volumes),
+        ],
+        ["bytes", *(format_bytes(volume["bytes"]) for volume in volumes)],
+    ]
+
+
+class Printer:
+    def __init__(self, *, as_json: bool, quiet: bool) -> None:
+        self.as_json = as_json
+        self.quiet = quiet
+        self.has_failed = False
+        self._statuses: collections.Counter[str] = collections.Counter()
+
+    @staticmethod
+    def printable(text: str) -> str:
+        """File names and metadata may hold anything, and must not steer the terminal."""
+        return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        try:
+            stream.write(text + "\n")
+            stream.flush()
+        except (OSError, AttributeError) as error:
+            # Nobody is reading any more, as after `| head`. That is no reason to abandon the files.
+            self.has_failed |= isinstance(error, OSError) and not isinstance(error, BrokenPipeError)
+            if stream:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+    def _say(self, text: str = "") -> None:
+        self._write(sys.stdout, self.printable(text))
+
+    def error(self, message: str) -> None:
+        self.has_failed = True
+        self._write(sys.stderr, f"Error: {self.printable(message)}")
+
+    def _warn(self, path: str | None, messages: Sequence[str]) -> None:
+        for message in messages:
+            self._write(
+                sys.stderr, self.printable(f"Warning: {path}: {message}" if path else f"Warning: {message}")
+            )
+
+    def _table(self, header: Sequence[str] | None, rows: Rows) -> None:
+        cells = [[self.printable(cell) for cell in row] for row in rows]
+        if sys.stdout and sys.stdout.isatty():
+            _draw_table(header, cells)
+            return
+        lines = [*([header] if header else []), *cells]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        self._write(sys.stdout, "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+    def report(self, report: Report, *, brief: bool = False) -> None:
+        status, source, output = report["status"], report["input"], report["output"]
+        self._statuses[status] += 1
+        self._warn(source["path"], report.cautions)
+        if status == "failed":
+            self.error(report["error"])
+        if self.as_json:
+            self._write(sys.stdout, json.dumps(report))
+        elif self.quiet or status == "failed":
+            return
+        elif status == "skipped":
+            self._say(f"{source['path']}: skipped, since {output['path']} exists")
+        elif brief:
+            self._say(
+                f"{source['path']} ({_shape(source['shape'])}) -> {output['path']} ({_shape(output['shape'])})"
+            )
+        else:
+            self._in_full(report)
+
+    def _in_full(self, report: Report) -> None:
+        output = report["output"]
+        self._table(["", "input", "output"], _volume_rows([report["input"], output]))
+        self._say()
+        if "levels" in report:
+            rows = [
+                [
+                    str(number),
+                    _shape(level["shape"]),
+                    _voxel_size(level["voxel_size"], output["axes"], output["unit"]),
+                    format_bytes(level["bytes"]),
+                ]
+                for number, level in enumerate(report["levels"])
+            ]
+            self._table(["level", "shape", "voxel size", "bytes"], rows)
+        else:
+            rows = [[axis.letter, axis.formula, _dropped(axis.dropped)] for axis in report.formulas]
+            self._table(["axis", "pooled length", "at the edge"], rows)
+        self._say()
+        outcome = "Dry run, nothing written" if report["status"] == "planned" else "Written"
+        self._say(
+            f"{outcome}: {report['method']} on {report['device']}, {format_bytes(report['memory_bytes'])} of memory."
+        )
+        for remark in report.remarks:
+            self._say(f"Note: {remark}")
+
+    def summary(self) -> None:
+        total = self._statuses.total()
+        counts = ", ".join(
+            f"{self._statuses[status]} {status}"
+            for status in ("written", "planned", "skipped", "failed")
+            if self._statuses[status]
+        )
+        if not self.quiet:
+            # With --json, standard output holds nothing but its lines.
+            self._write(
+                sys.stderr if self.as_json else sys.stdout,
+                f"{total} file{'s' * (total != 1)}: {counts or 'nothing to do'}.",
+            )
+
+    def description(self, volume: dict[str, Any], warnings: Sequence[str]) -> None:
+        self._warn(volume["path"], warnings)
+        if self.as_json:
+            self._write(sys.stdout, json.dumps(volume))
+            return
+        if self._statuses.total():
+            self._say()
+        self._statuses["described"] += 1
+        self._table(
+            None,
+            _volume_rows([volume])
+            if volume["shape"]
+            else [["file", volume["path"]], ["format", volume["format"]]],
+        )
+        if volume["arrays"]:
+            self._say()
+            self._table(
+                ["array", "shape", "type"],
+                [[each["name"], _shape(each["shape"]), each["dtype"]] for each in volume["arrays"]],
+            )
+
+    def undescribed(self, path: str, message: str) -> None:
+        self.error(message)
+        if self.as_json:
+            failure = {"arrays": [], "status": "failed", "error": message}
+            self._write(sys.stdout, json.dumps(describe_volume(None, path) | failure))
+
+
+def _dropped(voxels: int) -> str:
+    return f"{voxels} voxel{'s' * (voxels != 1)} dropped" if voxels else "-"
+
+
+def _draw_table(header: Sequence[str] | None, rows: Rows) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, show_header=header is not None, pad_edge=False, header_style="bold")
+    for number, title in enumerate(header or [""] * len(rows[0])):
+        table.add_column(title, style="cyan" if number == 0 else "", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    Console(highlight=False).print(table)

@@ -1,0 +1,63 @@
+"""Lets an option take a list separated by spaces, as in `--kernel 3 2 2`, which click alone cannot."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import click
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_CONTINUATION = re.compile(rf"([a-z]=)?{_NUMBER.pattern}(:\d+)?,?", re.IGNORECASE)
+
+
+class ListOption(click.Option):
+    """Its value is the text of the whole list; poolcli.planning parses it, as it does for Python callers."""
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [
+            param for param in self.get_params(ctx) if isinstance(param, click.Option) and not param.is_flag
+        ]
+        by_name = {name: option for option in options for name in option.opts}
+        joined: list[str] = []
+        rest = args[::-1]
+        while rest:
+            joined.append(token := rest.pop())
+            if token == "--":
+                joined += reversed(rest)
+                break
+            option = by_name.get(token)
+            if option and rest:
+                joined.append(rest.pop())
+            elif token.startswith("-"):  # Its first value may be attached: --kernel=3 or -k3.
+                option = by_name.get(token.partition("=")[0] if token.startswith("--") else token[:2])
+            # A list with commas is whole, so a file whose name is a number may follow it.
+            while (
+                isinstance(option, ListOption)
+                and rest
+                and _goes_on(joined[-1])
+                and _CONTINUATION.fullmatch(rest[-1])
+            ):
+                joined[-1] += f" {rest.pop()}"
+        return super().parse_args(ctx, joined)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                sections.setdefault(getattr(param, "section", "Reports"), []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def _goes_on(text: str) -> bool:
+    return text.endswith(",") or "," not in text.rpartition(" ")[2]
+
+
+def option(section: str, *names: str, is_list: bool = False, **settings: Any) -> click.Option:
+    made = (ListOption if is_list else click.Option)(names, **settings)
+    made.section = section  # type: ignore[attr-defined]
+    return made

@@ -1,0 +1,42 @@
+"""The process round the commands: signals, closed pipes and the exit status."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import signal
+import sys
+from types import FrameType
+
+from poolcli.cli.commands import poolcli
+from poolcli.engine.threads import interrupted
+
+INTERRUPTED = 130
+
+
+def _on_signal(number: int, frame: FrameType | None) -> None:
+    # Only the first one raises, so that a second cannot cut the tidying-up short.
+    if not interrupted.is_set():
+        interrupted.set()
+        raise KeyboardInterrupt
+
+
+def run() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _on_signal)
+    try:
+        poolcli.main(prog_name="poolcli")
+    except (SystemExit, KeyboardInterrupt):
+        if interrupted.is_set():
+            with contextlib.suppress(OSError):
+                os.write(2, b"Interrupted.\n")
+            raise SystemExit(INTERRUPTED) from None
+        raise
+    finally:
+        gc.freeze()  # Collecting every imported module on the way out would take longer than a small job.

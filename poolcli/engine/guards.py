@@ -1,0 +1,112 @@
+"""What must hold before an output is written, so that no file is lost."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from poolcli.engine import disk
+from poolcli.engine.endpoints import OutputFile
+from poolcli.errors import OutputError
+from poolcli.formats import registry
+from poolcli.planning.units import format_bytes
+
+Identity = tuple[int, int]
+
+
+def identity(path: Path) -> Identity | None:
+    """The same for every link to a file and every spelling of its name."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def output_paths(output: OutputFile) -> list[Path]:
+    return [output.path.parent / name for name in output.layout.files]
+
+
+def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    inputs = list(inputs)
+    for output in outputs:
+        own = identity(output)
+        enclosing = (
+            {identity(parent) for parent in output.resolve().parents}
+            if any(map(_is_store, inputs[:1]))
+            else ()
+        )
+        for source in inputs if own or enclosing else ():
+            holders = source.resolve().parents if output.is_dir() else ()
+            if own and own in map(identity, (source, *holders)):
+                relation = "is" if own == identity(source) else "holds"
+                raise OutputError(
+                    output,
+                    f"it {relation} the input {source}, which is never overwritten. Choose another name.",
+                )
+            if identity(source) in enclosing and _is_store(source):
+                raise OutputError(output, f"it lies inside the input {source}. Write it somewhere else.")
+
+
+def _is_store(path: Path) -> bool:
+    return path.is_dir() and registry.is_zarr_store(path)
+
+
+class OutputExists(OutputError):
+    def __init__(
+        self,
+        path: Path,
+        problem: str = "it exists. Give --force to replace it, or --skip-existing to keep it.",
+    ) -> None:
+        super().__init__(path, problem)
+
+
+def is_finished(path: Path) -> bool:
+    """Whether --skip-existing may take `path` for an output. Outputs appear whole, so existing is enough."""
+    return path.exists() and not _is_empty_folder(path)
+
+
+def check_preview(path: Path, inputs: Iterable[Path], *, force: bool) -> None:
+    refuse_inputs([path], inputs)
+    if not path.parent.is_dir() or path.is_dir():
+        raise OutputError(path, "it is a folder, or its folder does not exist. Choose another --preview.")
+    if os.path.lexists(path) and not force:
+        raise OutputError(path, "it exists. Give --force to replace it, or choose another --preview.")
+
+
+def check_vacant(output: OutputFile, *, force: bool) -> bool:
+    """Raise unless the output may be written. True if something has its name and will be replaced."""
+    taken = [path for path in output_paths(output) if os.path.lexists(path)]
+    writes_folder = output.is_shared or registry.FOLDER in registry.BY_NAME[output.format_name].suffixes
+    if not taken or (writes_folder and _is_empty_folder(taken[0])):
+        return bool(taken)
+    if not force:
+        raise OutputExists(taken[-1])
+    check = getattr(registry.BY_NAME[output.format_name].module, "check_replaceable", None)
+    for path in taken:
+        if path.exists() and check:
+            check(path, output.layout)
+        elif path.exists() and (writes_folder or not path.is_file()):
+            kind = "a folder that is not a Zarr store" if path.is_dir() else "something of another kind"
+            raise OutputError(
+                path,
+                f"it is {kind}, which --force never removes. Remove it yourself, or choose another name.",
+            )
+    return True
+
+
+def _is_empty_folder(path: Path) -> bool:
+    if path.is_symlink() or not path.is_dir():
+        return False
+    with os.scandir(path) as entries:
+        return next(entries, None) is None
+
+
+def check_room(path: Path, needed: int) -> None:
+    if needed > (free := disk.free_bytes(path.parent)):
+        raise OutputError(
+            path,
+            f"it needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "
+            "Make room, compress it, or write it elsewhere.",
+        )

@@ -1,0 +1,34 @@
+"""Runs the poolcli command: in this process where that shows enough, else as a process of its own."""
+
+import json
+import subprocess
+import sys
+
+from click.testing import CliRunner
+
+from poolcli.cli.commands import poolcli
+
+EXECUTABLE = [sys.executable, "-m", "poolcli"]
+
+
+def invoke(*arguments, status=0, stdin=None):
+    """The result, with `stdout` and `stderr`, once its exit status is checked."""
+    result = CliRunner().invoke(poolcli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    assert "unexpectedly" not in result.stderr, result.stderr
+    return result
+
+
+def report(*arguments, status=0):
+    """The one JSON report of a command."""
+    return json.loads(invoke(*arguments, "--json", status=status).stdout)
+
+
+def spawn(*arguments, status=0, **settings):
+    """Like `invoke`, for a real process. `settings` go to subprocess.run."""
+    result = subprocess.run(
+        [*EXECUTABLE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **settings
+    )
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
