@@ -102,7 +102,7 @@ def run_files(
         if settings.skip_existing and guards.is_finished(destination.path):
             return order.bare_report(inputs[0], output, "skipped")
     with contextlib.ExitStack() as stack, _naming(inputs[0]):
-        opened = []
+        opened: list[Input] = []
         for spelled in inputs:
             # --dataset is for X. DZDY names its own array, if it needs to.
             opened.append(Input.open(spelled, None if opened else settings.pick))

@@ -35,10 +35,8 @@ def _integer_reduction(reader: Reader, kind: Kind, voxels: int) -> Reduction:
     bound = (min(highest, 2**32 - 1) + 1) * voxels
     if bound >= 2**63:
         raise DataError(f"a window of {voxels:,} {reader.dtype} voxels is too large to sum exactly.")
-    lanes = ("int16", "int32") if lowest else ("uint16", "uint32")
-    lane = next((name for name in lanes if bound <= np.iinfo(name).max + 1 and voxels < 2**15), "int64")
-    if lane == "int64" and bound < 2**31:
-        lane = "int32"
+    lanes = ("int16" if lowest else "uint16", "int32", "int64")
+    lane = next(name for name in lanes if bound <= np.iinfo(name).max)
     # Under these bounds, a rounded quotient is a half only if the exact one is.
     quotient = "float32" if bound <= 2**23 else "float64" if bound <= 2**52 else "int64"
     return Reduction(reader, kind, lane, paired, quotient)
@@ -100,11 +98,11 @@ class Folder:
         self._count_pad = count_pad
         self._result = result
         full = largest_divisor or math.prod(window.most_taps for window in windows)
-        self._shift = (
-            full.bit_length() - 1 if kind == "mean" and full.bit_count() == 1 and full < 2**31 else 0
-        )
+        shifts = kind == "mean" and full.bit_count() == 1 and full < 2**31 and not is_small(windows)
+        self._shift = full.bit_length() - 1 if shifts else 0
         self._stages, self._line_axis = _stages(windows)
-        self._reduction = _reduction(self._launch.reader, kind, full, power)
+        # Small volumes share the accumulators of one generous window, and so their kernel.
+        self._reduction = _reduction(self._launch.reader, kind, max(full, 2**18 * is_small(windows)), power)
         self._passes = self._make_passes()
         is_float_sum = self._reduction.lane == "float64" and kind not in ("largest", "smallest")
         if (

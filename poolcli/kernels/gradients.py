@@ -127,7 +127,8 @@ class _ScatterStep(_GradientStep):
     """Visits the windows that meet a tile in storage order, and adds their shares into a copy of its surroundings."""
 
     tile_bytes = 2 * 2**20
-    _gradient_type = _total_type = _FLOAT64
+    _gradient_type: np.dtype = _FLOAT64
+    _total_type: np.dtype = _FLOAT64
 
     def __init__(self, operation: Operation, arrangement: Arrangement) -> None:
         super().__init__(operation, needs_input=True)

@@ -19,7 +19,7 @@ from poolcli.kernels.specs import (
     ScanHeader,
     ScanSpec,
 )
-from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, entries, pitches, tables_for
+from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, entries, is_small, pitches, tables_for
 from poolcli.planning.volume import Shape
 from poolcli.planning.window import Sliding, Window
 
@@ -55,7 +55,7 @@ class FoldPass:
             takes_states,
             None if result is None else result.name,
             line,
-            group=rows if rows <= _LARGEST_GROUP else min(range(8, 3, -1), key=lambda group: rows % group),
+            group=1 if is_small(windows) else _group(rows),
             shift=shift,
             source_step=math.prod(window.length for window in stepped),
             target_step=math.prod(window.count for window in stepped),
@@ -103,7 +103,7 @@ class FoldPass:
         tables = tables_for(
             self.arrangement, windows, counted, count_pad, pitches(source), pitches(target), self._strip
         )
-        buffers = (8 * tables.most_rows, *self._buffers(tables.header.length, tables.header.count))
+        buffers = (8 * tables.most_rows, *self._buffers(tables.header.length, tables.header.outputs))
         return launch(
             self.spec,
             tables,
@@ -113,6 +113,11 @@ class FoldPass:
             dense_from=self.dense_from,
             buffers=buffers,
         )
+
+
+def _group(rows: int) -> int:
+    """How many rows to merge in one sweep: all of a few, else a number that leaves the fewest over."""
+    return rows if rows <= _LARGEST_GROUP else min(range(8, 3, -1), key=lambda group: rows % group)
 
 
 def _line_depth(line: Line, window: Window) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from poolcli.kernels.forward import ComplexStep, PoolingStep
 from poolcli.planning.operation import Operation
 from poolcli.planning.step import Step
@@ -12,5 +14,6 @@ def make_step(operation: Operation) -> Step:
         return ComplexStep(operation) if operation.voxels.dtype.kind == "c" else PoolingStep(operation)
     from poolcli.kernels import gradients
 
+    steps: dict[str, Callable[[Operation], Step]]
     steps = {"spread": gradients.SpreadStep, "winner": gradients.WinnerStep, "norm": gradients.NormStep}
     return steps[str(operation.method.gradient)](operation)

@@ -10,7 +10,7 @@ import numpy as np
 from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import NAN_SEEN, NetworkSpec, WindowSpec
-from poolcli.kernels.tables import Arrangement, pitches, tables_for
+from poolcli.kernels.tables import Arrangement, is_small, pitches, tables_for
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.operation import Operation
 from poolcli.planning.volume import Region, Shape
@@ -57,6 +57,7 @@ class NetworkSelector:
         slots, reader = _slots(operation, self._arrangement), self._launch.reader
         value_bytes = reader.value_type.itemsize
         lanes = min(max(2 ** int(math.log2(_SLOT_BYTES / (slots * value_bytes))), 64), 512)
+        lanes = 64 if is_small(operation.windows) else lanes
         spec = NetworkSpec(reader, result.name, self._arrangement.line, lanes, "rank")
         if operation.method.name == "mode":
             spec = spec._replace(pick="largest mode" if operation.descending else "smallest mode")

@@ -98,7 +98,7 @@ class WinnerSpec(NamedTuple):
     largest: bool
     gradient: str
     total: str
-    index: str
+    index_type: str
 
 
 class WindowSpec(NamedTuple):
@@ -131,7 +131,7 @@ class Header(NamedTuple):
     """Elements between the rows of one window."""
     target_pitch: int
     length: int
-    count: int
+    outputs: int
     low: int
     line_voxels: int
     """The real voxels, and the weight, along the line of an output that the columns table does not list."""
@@ -157,7 +157,7 @@ class Entry(NamedTuple):
 
 class ScanHeader(NamedTuple):
     slabs: int
-    count: int
+    outputs: int
     kernel: int
     phase: int
     source_pitch: int

@@ -187,7 +187,7 @@ def tables_for(
         row_pitch=row_pitch * row_dilation,
         target_pitch=target_pitch,
         length=along.length,
-        count=along.count,
+        outputs=along.count,
         low=low,
         line_voxels=line_voxels,
         line_taps=line.kernel or int(columns[:, 2].max()),

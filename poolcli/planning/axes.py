@@ -104,8 +104,8 @@ def _around_channel(volume: Volume, channel: int | None, dims: int | None) -> st
             "Check --channel-axis, or name the axes with --axes."
         )
     fastest_first = [axis for axis in reversed(volume.order) if axis in others[-count:]]
-    letters = {channel: "c", **dict(zip(fastest_first, SPATIAL, strict=False))}
-    return "".join(letters.get(axis, "n") for axis in range(volume.ndim))
+    letters = dict(zip(fastest_first, SPATIAL, strict=False))
+    return "".join(letters.get(axis, "c" if axis == channel else "n") for axis in range(volume.ndim))
 
 
 def _letters_by_place(volume: Volume, request: Request) -> str | None:

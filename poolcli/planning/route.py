@@ -74,7 +74,7 @@ def plan_route(step: Step, sources: Sequence[Port], sink: Port, budget: Budget) 
         ends = _legs(step, ports, spooled)
         planners = [end and BlockPlanner(*end, budget if end[0] is step else local) for end in ends]
         planners_by_route.append([planner for planner in planners if planner])
-        schedules = [planner and planner.best() for planner in planners]
+        schedules = [planner.best() if planner else None for planner in planners]
         legs = [
             Leg(*end[1:], schedule) if end and schedule else None
             for end, schedule in zip(ends, schedules, strict=True)

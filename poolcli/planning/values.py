@@ -49,7 +49,7 @@ def _parse(given: Any, option: str, convert: Callable[[Any, str], T]) -> PerAxis
     elif isinstance(given, Mapping):
         named = list(given.items())
     else:
-        items = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", 1) else [given]
+        items = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else [given]
         if not items:
             raise UsageError(f"{option} needs at least one value.")
         return PerAxis(option, tuple(convert(item, option) for item in items))

@@ -161,8 +161,8 @@ def build(spec: FoldSpec) -> Built:
             for row in range(head.rows):
                 row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
                 first = edge = 0
-                while first < head.count:
-                    count = min(head.strip, head.count - first)
+                while first < head.outputs:
+                    count = min(head.strip, head.outputs - first)
                     begin = first * stride - head.low
                     span = (count - 1) * stride + extent
                     before, inside = max(-begin, 0), min(span, head.length - begin)
@@ -202,7 +202,7 @@ def build(spec: FoldSpec) -> Built:
             for row in range(head.rows):
                 row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
                 merge_rows(line, source, offsets, row_count, head.length * channels, settings)
-                for output in range(head.count):
+                for output in range(head.outputs):
                     column = columns[output]
                     for channel in range(channels):
                         state = identity

@@ -86,17 +86,17 @@ def build(spec: NetworkSpec) -> Built:
     ) -> int:  # fmt: skip
         """`target` is contiguous, so lanes run on from one row to the next. `network`: size, swaps, pairs."""
         head, settings, size = header[0], (numbers[0], decode(ignored[0])), network[0]
-        remaining = head.planes * head.rows * head.count * channels
+        remaining = head.planes * head.rows * head.outputs * channels
         used = 0
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count = list_rows(offsets, head, planes, plane, rows[row])[0]
                 first = 0
-                while first < head.count:
+                while first < head.outputs:
                     if used == 0:
                         for lane in range(lanes):
                             tallies[lane] = 0
-                    count = min(head.count - first, (lanes - used) // channels)
+                    count = min(head.outputs - first, (lanes - used) // channels)
                     slot = 0
                     for index in range(row_count):
                         voxels = shifted(source, offsets[index])

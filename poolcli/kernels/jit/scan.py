@@ -58,7 +58,7 @@ def build(spec: ScanSpec) -> Built:
                     shifted(target, slabs[2 * slab + 1] + left),
                 )
                 anchor = middle = reached = -1
-                for output in range(head.count):
+                for output in range(head.outputs):
                     first = windows[output].first
                     stop = first + windows[output].taps
                     if first > anchor:

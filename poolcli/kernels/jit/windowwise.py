@@ -174,7 +174,7 @@ def build(spec: WindowSpec) -> Built:
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
-                for output in range(head.count):
+                for output in range(head.outputs):
                     column, step = columns[output], head.dilation * head.channels
                     padding = weight * column.weight - real * column.real
                     for channel in range(head.channels):

@@ -15,7 +15,7 @@ from poolcli.kernels.specs import Entry, Header, WinnerSpec
 def build(spec: WinnerSpec) -> Built:
     reader, largest, channels, stride = spec.reader, spec.largest, spec.line.channels, spec.line.stride
     read = reading(reader)
-    decode, index, listed = read.decode, scalar(spec.index), spec.line.kernel == 0
+    decode, index, listed = read.decode, scalar(spec.index_type), spec.line.kernel == 0
     load_tap = tap_loader(reader, read, spec.line, reader.value_type.type(0), keeps_nan=not reader.omits_nan)
 
     @helper
@@ -49,9 +49,9 @@ def build(spec: WinnerSpec) -> Built:
             for row in range(head.rows):
                 row_count, start, _, _ = list_rows(offsets, head, planes, plane, rows[row])
                 list_rows(row_ranks, rank_head, rank_planes, plane, rank_rows[row])
-                for strip in range(-(-head.count // head.strip)):
+                for strip in range(-(-head.outputs // head.strip)):
                     first = strip * head.strip
-                    count = min(head.strip, head.count - first)
+                    count = min(head.strip, head.outputs - first)
                     for lane in range(count * channels):
                         ranks[lane] = -1
                     for number in range(row_count):
