@@ -18,6 +18,10 @@ _ALIASES = str.maketrans("whd", "xyz")
 _LARGEST = 2**40  # Beyond any volume, and far enough below 2**63 for the kernels' index arithmetic.
 
 
+class ArgumentError(UsageError, TypeError):
+    """A Python caller gave an unknown keyword, or an argument of the wrong type."""
+
+
 @dataclass(frozen=True)
 class PerAxis(Generic[T]):
     option: str
@@ -44,7 +48,7 @@ def _parse(given: Any, option: str, convert: Callable[[Any, str], T]) -> PerAxis
     if isinstance(given, str):
         text = re.sub(r"\s*=\s*", "=", given.strip())
         if "=" not in text:
-            return PerAxis(option, tuple(convert(item, option) for item in re.split(r"\s*[,xX\s]\s*", text)))
+            return _listed(re.split(r"\s*[,xX\s]\s*", text), option, convert)
         named = [item.partition("=")[::2] for item in re.split(r"\s*[,\s]\s*", text)]
     elif isinstance(given, Mapping):
         named = list(given.items())
@@ -52,13 +56,19 @@ def _parse(given: Any, option: str, convert: Callable[[Any, str], T]) -> PerAxis
         items = list(given) if isinstance(given, Iterable) and getattr(given, "ndim", None) != 0 else [given]
         if not items:
             raise UsageError(f"{option} needs at least one value.")
-        return PerAxis(option, tuple(convert(item, option) for item in items))
+        return _listed(items, option, convert)
     if any(len(str(name)) != 1 for name, _ in named):
         raise UsageError(f"{option} names each axis by one letter, as in z=1,y=2,x=2, not {given!r}.")
     letters = parse_letters("".join(str(name) for name, _ in named), option)
     if letters.count("n") > 1:
         raise UsageError(f"{option} names the axis n twice.")
-    return PerAxis(option, tuple(convert(value, option) for _, value in named), letters)
+    return PerAxis(option, tuple(convert(value, f"{option} (axis {name})") for name, value in named), letters)
+
+
+def _listed(items: list[Any], option: str, convert: Callable[[Any, str], T]) -> PerAxis[T]:
+    count = len(items)
+    names = [f"{option} (value {place + 1} of {count})" if count > 1 else option for place in range(count)]
+    return PerAxis(option, tuple(map(convert, items, names)))
 
 
 def whole_number(given: Any, option: str, least: int = 1) -> int:
@@ -101,7 +111,7 @@ def parse_lengths(given: Any, option: str) -> PerAxis[float]:
 def _sides(given: Any, option: str) -> int | tuple[int, int]:
     if isinstance(given, str) and ":" in given:
         given = given.split(":")
-    if isinstance(given, str) or not isinstance(given, Iterable):
+    if isinstance(given, str) or not isinstance(given, Iterable) or not getattr(given, "ndim", 1):
         return whole_number(given, option, least=0)
     sides = [whole_number(side, option, least=0) for side in given]
     if len(sides) != 2:
