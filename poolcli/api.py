@@ -57,9 +57,10 @@ def pool_file(input: PathLike, output: PathLike, method: str = "max", **options:
     """Pool one file into another in bounded memory, and return the report that --json prints.
 
     Besides `pool`'s options it takes `memory`, `force`, `skip_existing`, `dataset`, `series`, `spacing`,
-    `unit`, `compress`, `chunks`, `shards`, `ngff`, `resume`, `scheduler` and `preview`.
+    `unit`, `compress`, `chunks`, `shards`, `ngff`, `resume`, `scheduler`, `preview` and `explain`.
     """
-    return _on_files(input, output, Order.to_pool(method, options))
+    explains = bool(options.pop("explain", False))
+    return _on_files(input, output, Order.to_pool(method, options, explain=explains))
 
 
 def pyramid(input: PathLike, output: PathLike, method: str | None = None, **options: Any) -> Report:

@@ -140,6 +140,8 @@ def info(paths: Sequence[str], dataset: str | None, series: str | None, as_json:
     with _exit_status(printer, debug):
         if not paths:
             raise UsageError("Expected at least one INPUT.")
+        if dataset is not None and series is not None:
+            raise UsageError("--dataset and --series both pick the array; give one of them.")
         for spelled in paths:
             try:
                 printer.description(*describe_file(spelled, dataset or series))

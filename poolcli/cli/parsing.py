@@ -28,11 +28,9 @@ class Command(click.Command):
             if token == "--":
                 joined += reversed(rest)
                 break
-            option = by_name.get(token)
-            if option and rest:
+            option, has_value = _option_in(token, by_name)
+            if option and rest and not has_value:
                 joined.append(rest.pop())
-            elif token.startswith("-"):  # Its first value may be attached: --kernel=3 or -k3.
-                option = by_name.get(token.partition("=")[0] if token.startswith("--") else token[:2])
             # A list with commas is whole, so a file whose name is a number may follow it.
             while (
                 isinstance(option, ListOption)
@@ -51,6 +49,16 @@ class Command(click.Command):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def _option_in(token: str, by_name: dict[str, click.Option]) -> tuple[click.Option | None, bool]:
+    """The option that takes a value, if any, and whether its first is attached: --kernel=3, -k3 or -fk3."""
+    if token.startswith("--"):
+        return by_name.get(token.partition("=")[0]), "=" in token
+    for place in range(1, len(token) if token.startswith("-") else 0):
+        if option := by_name.get(f"-{token[place]}"):
+            return option, place + 1 < len(token)
+    return None, False
 
 
 def _goes_on(text: str) -> bool:

@@ -15,6 +15,7 @@ from poolcli.errors import UsageError
 from poolcli.planning import units
 from poolcli.planning.methods import METHODS, Method
 from poolcli.planning.values import (
+    ArgumentError,
     PerAxis,
     parse_counts,
     parse_lengths,
@@ -94,7 +95,12 @@ def make_request(
     percent: Any = None,
     tie_order: str | None = None,
     preset: str | None = None,
+    **unknown: Any,
 ) -> Request:
+    if unknown:
+        raise ArgumentError(
+            f"This call has no keyword {', '.join(unknown)}. See its help() for those it has."
+        )
     record = METHODS[choice(method, METHODS, "--method")]
     preset = None if preset is None else choice(preset, PRESETS, "--preset")
     if padding is not None and pad is not None:
@@ -118,6 +124,9 @@ def make_request(
     ignored = None if ignore is None else _exact(ignore, "--ignore")
     ignores_nan = isinstance(ignored, float) and math.isnan(ignored)
     stride_is_kernel = preset == "torch" or (preset == "brainstate" and not record.divides)
+    count = _dims(dims, [given for given in (sizes, strides, dilations) if given])
+    named = sizes.letters or (strides.letters if strides and sizes.is_single else "")
+    _check_padding_count(sides, len(named) or count)
     return Request(
         method=record,
         form=form,
@@ -130,7 +139,7 @@ def make_request(
         count_pad=record.divides and (preset == "torch" if count_pad is None else bool(count_pad)),
         axes=None if axes is None else parse_letters(axes, "--axes"),
         channel_axis=_channel_axis(channel_axis),
-        dims=_dims(dims, [given for given in (sizes, strides, dilations) if given]),
+        dims=count,
         spacing=None if spacing is None else parse_lengths(spacing, "--spacing"),
         unit=None if unit is None else choice(units.length_unit(unit) or unit, units.LENGTH_UNITS, "--unit"),
         dtype=None if dtype is None else _dtype(dtype),
@@ -183,7 +192,19 @@ def _dims(dims: int | None, lists: list[PerAxis[int]]) -> int | None:
     if len(set(counts.values())) > 1:
         said = ", ".join(f"{option} gives {count}" for option, count in counts.items())
         raise UsageError(f"The options disagree on how many axes to pool: {said}.")
-    return next(iter(counts.values()), None)
+    # Names choose the axes, so a plain list beside them says nothing about an unlabelled array.
+    return None if lists[0].letters and dims is None else next(iter(counts.values()), None)
+
+
+def _check_padding_count(padding: str | PerAxis[int | tuple[int, int]], pooled: int | None) -> None:
+    if isinstance(padding, str) or padding.letters:
+        return
+    count = len(padding.values)
+    if not any(count in (1, axes, 2 * axes) for axes in ([pooled] if pooled else (1, 2, 3))):
+        raise UsageError(
+            f"--padding has {count} values for {pooled or 'at most 3'} pooled axes. "
+            "Give one, one per axis, or a low and a high per axis."
+        )
 
 
 def _dtype(given: Any) -> np.dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from poolcli.errors import DataError
+from poolcli.errors import DataError, UsageError
 from poolcli.planning.axes import values_by_axis
 from poolcli.planning.request import Request
 from poolcli.planning.values import PerAxis
@@ -12,6 +12,10 @@ from poolcli.planning.volume import Volume
 from poolcli.planning.window import Adaptive, PoolingWindow, Sliding
 
 _LONGEST_EXTENT = 2**48
+
+
+class PaddingError(UsageError, DataError):
+    """Padding that no data could make right, though it takes the data to name the axis."""
 
 
 def make_windows(volume: Volume, pooled: tuple[int, ...], request: Request) -> tuple[PoolingWindow, ...]:
@@ -34,7 +38,8 @@ def make_windows(volume: Volume, pooled: tuple[int, ...], request: Request) -> t
         window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
         window = _counted(window, request)
         if problem := _problem(window):
-            raise DataError(f"axis {axis} ({volume.axes[axis]}) has {window.length} voxels, and {problem}")
+            kind = PaddingError if max(low, high) >= window.extent else DataError
+            raise kind(f"axis {axis} ({volume.axes[axis]}) has {window.length} voxels, and {problem}")
         windows[axis] = window
     return tuple(windows)
 
@@ -51,10 +56,11 @@ def _sides(
             f"--padding has {len(padding.values)} values for {len(pooled)} pooled axes. "
             f"Give 1, {len(pooled)} (one per axis) or {2 * len(pooled)} (a low and a high per axis)."
         )
+    is_one_number = padding.is_single and bool(plain)
     return {
         axis: (value, value) if isinstance(value, int) else value
         for axis, value in values_by_axis(padding, volume, pooled).items()
-        if kernels[axis] > 1 or not padding.is_single
+        if kernels[axis] > 1 or not is_one_number
     }
 
 
