@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-cuda-sim test-cuda bench-cuda
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
@@ -26,3 +26,25 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.runtime
+
+# The cuda extra is large, so it gets its own environment. CUDA_PYTHON=python3 uses an existing one instead.
+CUDA_VENV ?= .venv-cuda
+CUDA_PYTHON ?= $(CUDA_VENV)/bin/python
+CUDA_READY := $(if $(filter $(CUDA_VENV)/bin/python,$(CUDA_PYTHON)),$(CUDA_VENV)/.ready)
+
+test-cuda-sim: $(CUDA_READY)
+	NUMBA_ENABLE_CUDASIM=1 POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/cuda
+	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/cuda
+
+test-cuda: $(CUDA_READY)
+	POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/cuda $(PYTEST_FLAGS)
+
+bench-cuda: $(CUDA_READY)
+	PYTHONPATH=. $(CUDA_PYTHON) -m benchmarks.cuda
+
+# Without poolcli's format libraries, which these tests must not need.
+$(CUDA_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet click hypothesis pytest rich $$($(PYTHON) -c \
+		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['cuda'])")
+	touch $@

@@ -1,0 +1,98 @@
+"""From a spec to a kernel function, to PTX, to machine code."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import cuda
+
+from poolcli.kernels.cuda.gpu import is_simulated
+from poolcli.kernels.cuda.jit import converting, folding, gradients, selecting
+from poolcli.kernels.cuda.jit.tools import Context, Helper, Job, scalar
+from poolcli.kernels.cuda.jit.walking import thread_work
+from poolcli.kernels.cuda.specs import (
+    THREADS_PER_BLOCK,
+    Arguments,
+    Axis,
+    ConvertJob,
+    Extent,
+    FoldJob,
+    KernelSpec,
+    NormGradientJob,
+    Numbers,
+    SelectJob,
+    WinningsJob,
+    storage_type,
+)
+
+_JOBS: dict[type, Callable[[Any], Job]] = {
+    FoldJob: folding.fold_job,
+    SelectJob: selecting.select_job,
+    WinningsJob: gradients.winnings_job,
+    NormGradientJob: gradients.norm_gradient_job,
+    ConvertJob: converting.convert_job,
+}
+
+
+class Kernel(NamedTuple):
+    function: Helper
+    pointer_types: tuple[np.dtype, ...]
+
+
+def build(spec: KernelSpec) -> Kernel:
+    job = _JOBS[type(spec.job)](spec.job)
+    work, index, slots, slot_type = (
+        thread_work(spec, job),
+        scalar(spec.index_type),
+        job.slots,
+        scalar(job.slot_type),
+    )
+    # A simulated thread is a Python thread, and costly to start, so there each one takes many turns.
+    if takes_turns := is_simulated():
+        work = np.errstate(all="ignore")(work)
+
+    def pool(source: Any, beside: Any, own: Any, target: Any, trouble: Any, arguments: Any) -> None:
+        thread = index(np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x)
+        while thread < index(arguments.threads):
+            room = cuda.local.array(slots, slot_type)
+            context = Context(
+                source, beside, own, target, trouble, arguments.numbers, arguments.own_numbers, room
+            )
+            work(context, arguments, thread, 0)
+            if not takes_turns:
+                break
+            thread = index(thread + cuda.gridDim.x * cuda.blockDim.x)
+
+    return Kernel(pool, tuple(map(storage_type, (job.source, job.beside, job.own, job.target, job.trouble))))
+
+
+def compile_ptx(spec: KernelSpec, capability: tuple[int, int]) -> str:
+    from numba.cuda import types
+    from numba.cuda.typing.typeof import typeof
+
+    function, pointer_types = build(spec)
+    axes, extents = (Axis(*[0] * len(Axis._fields)),) * len(spec.axes), (Extent(),) * len(spec.axes)
+    pointers = [types.CPointer(getattr(types, dtype.name)) for dtype in pointer_types]
+    signature = (*pointers, typeof(Arguments(0, 0, Numbers(), Numbers(), axes, extents, extents)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return cuda.compile_ptx(function, signature, cc=capability, launch_bounds=THREADS_PER_BLOCK)[0]
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """The driver could do this too, but it refuses PTX from a toolkit newer than itself."""
+    from cuda.bindings import nvjitlink
+
+    text = ptx.encode()
+    linker = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "pool")
+        nvjitlink.complete(linker)
+        code = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, code)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(code)

@@ -1,0 +1,256 @@
+"""Each fold as a state, a way to merge two states, and a way to finish one. A state is a tuple."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from poolcli.kernels.cuda.jit.tools import Helper, helper, scalar
+from poolcli.kernels.cuda.jit.voxels import encoder, extremes
+from poolcli.kernels.cuda.specs import Reduction
+
+# Scaled by this, the sum of any window of finite float64 values is finite.
+_HEADROOM = 2.0**-64
+
+
+class Monoid(NamedTuple):
+    identity: tuple[Any, ...]
+    lift: Helper
+    """(value, rank) -> state"""
+    merge: Helper
+    idempotent: bool = False
+    """Meeting a voxel twice does no harm."""
+
+
+@functools.cache
+def raising(power: float) -> Helper:
+    """Magnitude -> that to the power, with no call to pow for the common ones."""
+    is_zero, is_one, is_square, is_root, is_inverse_root = (power == each for each in (0, 1, 2, 0.5, -0.5))
+
+    @helper
+    def raised(size: float) -> float:
+        if is_zero:
+            return size if size != size else np.float64(1)
+        if is_one:
+            return size
+        if is_square:
+            return size * size
+        if is_root:
+            return np.float64(math.sqrt(size))
+        if is_inverse_root:
+            return 1 / np.float64(math.sqrt(size))
+        return size**power
+
+    return raised
+
+
+@helper
+def _add_compensated(left: Any, right: Any) -> Any:
+    total = left[0] + right[0]
+    part = total - left[0]
+    return total, left[1] + right[1] + ((left[0] - (total - part)) + (right[0] - part))
+
+
+def _extreme(reduction: Reduction) -> Monoid:
+    largest, has_nan = reduction.largest, "float" in reduction.number and not reduction.reader.omits_nan
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        return (value,)
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        stays = left[0] > right[0] if largest else left[0] < right[0]
+        if has_nan:
+            stays |= left[0] != left[0]
+        return left if stays else right
+
+    return Monoid((extremes(np.dtype(reduction.number))[0 if largest else 1],), lift, merge, True)
+
+
+def _winner(reduction: Reduction) -> Monoid:
+    """The best value so far, as an integer that sorts as it does, and that voxel's rank."""
+    number, values, largest = scalar(reduction.number), reduction.reader.value_type, reduction.largest
+    lowest, highest = extremes(np.dtype(number))
+    size = np.dtype(number).itemsize
+    is_float, is_unsigned, same_size, sign_shift = (
+        values.kind == "f",
+        values.kind == "u",
+        scalar(f"f{size}"),
+        8 * size - 1,
+    )
+    zero = same_size(0)
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        if is_float:
+            bits = same_size(same_size(value) + zero).view(number)  # The addition turns -0 into 0.
+            key = number(bits ^ ((bits >> sign_shift) & highest))
+        elif is_unsigned:
+            key = number(number(value) ^ lowest)
+        else:
+            key = number(value)
+        ordered = key if largest else number(~key)
+        return highest if value != value else ordered, number(rank)
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        return left if (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1])) else right
+
+    return Monoid((lowest, highest), lift, merge, True)
+
+
+def _integer_sum(reduction: Reduction) -> Monoid:
+    number, counts = scalar(reduction.number), reduction.kind == "count"
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        return (number(1) if counts else number(value),)
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        return (number(left[0] + right[0]),)
+
+    return Monoid((number(0),), lift, merge)
+
+
+def _wide_sum(reduction: Reduction) -> Monoid:
+    """The sums of the upper and the lower 32 bits."""
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        return np.int64(value >> 16 >> 16), np.int64(value) & 0xFFFFFFFF
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        return left[0] + right[0], left[1] + right[1]
+
+    return Monoid((np.int64(0), np.int64(0)), lift, merge)
+
+
+def _float_sum(reduction: Reduction) -> Monoid:
+    compensated, headroom, is_norm = reduction.compensated, reduction.headroom, reduction.power is not None
+    raised, zero = raising(reduction.power or 1), np.float64(0)
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        term = raised(abs(np.float64(value))) if is_norm else np.float64(value)
+        if compensated:
+            return (term, zero, term * _HEADROOM, zero) if headroom else (term, zero)
+        return (term, term * _HEADROOM) if headroom else (term,)
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        if compensated:
+            if headroom:
+                return _add_compensated(left[:2], right[:2]) + _add_compensated(left[2:], right[2:])
+            return _add_compensated(left, right)
+        return (left[0] + right[0], left[1] + right[1]) if headroom else (left[0] + right[0],)
+
+    return Monoid((zero,) * ((1 + compensated) * (1 + headroom)), lift, merge)
+
+
+def _scaled_norm(reduction: Reduction) -> Monoid:
+    """The sum of the powers relative to the largest magnitude, its rounding error, and that magnitude."""
+    raised, zero, one = raising(reduction.power or 1), np.float64(0), np.float64(1)
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        return one, zero, abs(np.float64(value))
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        large, small = (left, right) if (left[2] >= right[2]) | (left[2] != left[2]) else (right, left)
+        scale = raised(small[2] / large[2]) if 0 < large[2] < math.inf else zero
+        total, error = _add_compensated(large, (small[0] * scale, small[1] * scale))
+        return total, error, large[2]
+
+    return Monoid((zero, zero, zero), lift, merge)
+
+
+_MONOIDS = {
+    "extreme": _extreme,
+    "winner": _winner,
+    "count": _integer_sum,
+    "integer sum": _integer_sum,
+    "wide sum": _wide_sum,
+    "float sum": _float_sum,
+    "scaled norm": _scaled_norm,
+}
+
+
+@functools.cache
+def monoid(reduction: Reduction) -> Monoid:
+    return _MONOIDS[reduction.kind](reduction)
+
+
+def finishing(reduction: Reduction, result: str, divides: bool) -> Helper:
+    """(state, divisor, trouble) -> what is stored. The divisor is 1 unless it `divides`."""
+    encode, to_float = encoder(result), "float" in result
+    if reduction.kind == "wide sum":
+        return _wide_finish(result, divides)
+    if reduction.kind in ("float sum", "scaled norm"):
+        return _float_finish(reduction, encode)
+    is_quotient, number = divides and reduction.kind == "integer sum", scalar(reduction.number)
+
+    @helper
+    def finish(state: Any, divisor: int, trouble: Any) -> Any:
+        if not is_quotient:
+            return encode(state[0])
+        if to_float:
+            return encode(np.float64(state[0]) / np.float64(divisor))
+        whole = number(state[0] // divisor)
+        rest = number(state[0] - whole * divisor)
+        return encode(whole + number(number(rest + (whole & 1)) > number(divisor - rest)))
+
+    return finish
+
+
+def _wide_finish(result: str, divides: bool) -> Helper:
+    encode, to_float = encoder(result), "float" in result
+    lowest, limit = (0, 2**32) if result.startswith("u") else (-(2**31), 2**31)
+
+    @helper
+    def finish(state: Any, divisor: int, trouble: Any) -> Any:
+        high, low, weight = state[0] + (state[1] >> 32), state[1] & 0xFFFFFFFF, np.int64(divisor)
+        if to_float:
+            return encode((np.float64(high) * 2.0**32 + np.float64(low)) / weight)
+        if divides:
+            upper = high // weight
+            remaining = ((high - upper * weight) << 32) + low
+            lower = remaining // weight
+            rounds_up = 2 * (remaining - lower * weight) + (lower & 1) > weight
+            return encode((upper << 32) + lower + np.int64(rounds_up))
+        if (high < lowest) | (high >= limit):
+            trouble[0] = 1
+        return encode((high << 32) + low)
+
+    return finish
+
+
+def _float_finish(reduction: Reduction, encode: Helper) -> Helper:
+    is_scaled, is_norm, headroom = reduction.kind == "scaled norm", bool(reduction.power), reduction.headroom
+    compensated, root = reduction.compensated or is_scaled, raising(1 / (reduction.power or 1))
+    twin = 1 + compensated
+
+    @helper
+    def total(state: Any) -> float:
+        if compensated:
+            return state[0] + state[1] if abs(state[0]) < math.inf else state[0]
+        return state[0]
+
+    @helper
+    def finish(state: Any, divisor: int, trouble: Any) -> Any:
+        if is_scaled:
+            return encode(state[2] * root(total(state)))
+        if is_norm:
+            return encode(root(total(state)))
+        if headroom:  # noqa: SIM102  (Numba prunes only a lone constant.)
+            if not abs(total(state)) < math.inf:
+                return encode(total(state[twin:]) / np.float64(divisor) / _HEADROOM)
+        return encode(total(state) / np.float64(divisor))
+
+    return finish

@@ -1,0 +1,106 @@
+"""Median, percentile and mode: a thread sorts its window. All indices are constants, so it stays in registers."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, unrolled
+from poolcli.kernels.cuda.jit.voxels import emptiness, encoder, extremes, reading
+from poolcli.kernels.cuda.specs import SelectJob
+
+
+def _sorting(size: int) -> Helper:
+    """Odd-even transposition: every round is the same, so the code stays small."""
+
+    @helper
+    def exchange(offset: int, slots: Any, pair: int) -> int:
+        at = 2 * pair + offset
+        if at + 1 < size:
+            low, high = slots[at], slots[at + 1]
+            slots[at], slots[at + 1] = min(low, high), max(low, high)
+        return offset
+
+    exchange_all, rounds = unrolled(exchange, max(size // 2, 1)), (size + 1) // 2
+
+    @helper
+    def sort(slots: Any) -> None:
+        for _ in range(rounds):
+            exchange_all(0, slots, 0)
+            exchange_all(1, slots, 0)
+
+    return sort
+
+
+def _ranked(job: SelectJob) -> Helper:
+    ranks = job.ranks
+
+    @helper
+    def consider(found: Any, fixed: Any, at: int) -> Any:
+        slots, rank = fixed
+        return slots[at] if at == rank else found
+
+    consider_all = unrolled(consider, len(ranks))
+
+    @helper
+    def pick(slots: Any, count: int) -> Any:
+        return consider_all(slots[0], (slots, np.int32(ranks[count - 1])), 0)
+
+    return pick
+
+
+def _commonest(job: SelectJob) -> Helper:
+    later_wins = job.pick == "largest mode"
+
+    @helper
+    def consider(state: Any, fixed: Any, at: int) -> Any:
+        (best, longest, previous, run), (slots, count) = state, fixed
+        value = slots[at]
+        run = np.int32(run + 1 if value == previous else 1)
+        wins = (at < count) & (run >= longest if later_wins else run > longest)
+        return value if wins else best, run if wins else longest, value, run
+
+    consider_all = unrolled(consider, len(job.ranks))
+
+    @helper
+    def pick(slots: Any, count: int) -> Any:
+        return consider_all((slots[0], np.int32(0), slots[0], np.int32(0)), (slots, count), 0)[0]
+
+    return pick
+
+
+def select_job(job: SelectJob) -> Job:
+    read, encode, empty = reading(job.reader), encoder(job.result), emptiness(job.reader, job.result)
+    values, size = job.reader.value_type, len(job.ranks)
+    filler, is_float = extremes(values).highest, values.kind == "f"
+    sort, pick = _sorting(size), _ranked(job) if job.pick == "rank" else _commonest(job)
+
+    @helper
+    def begin(context: Any, spot: Any) -> Any:
+        return 0, np.int32(0), False, False
+
+    @helper
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+        slot, count, saw_ignored, saw_nan = state
+        value, skipped, ignored = read(context.source, at, context.numbers)
+        counts = inside & (not skipped)
+        context.slots[slot] = value if counts else filler
+        return (
+            slot + 1,
+            np.int32(count + counts),
+            saw_ignored | ignored,
+            saw_nan | (counts & (value != value)),
+        )
+
+    @helper
+    def finish(state: Any, context: Any, spot: Any) -> None:
+        _, count, saw_ignored, saw_nan = state
+        sort(context.slots)
+        result = encode(pick(context.slots, count)) if count > 0 else empty(saw_ignored, context.numbers)
+        if is_float:
+            result = encode(math.nan) if saw_nan else result
+        context.target[spot.target] = result
+
+    return Job(begin, visit, finish, job.reader.dtype, job.result, slots=size, slot_type=values.name)

@@ -1,0 +1,144 @@
+"""A thread's work, whatever the job: find its outputs, walk their windows, write the results."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from poolcli.kernels.cuda.jit.spans import spanning, step_of
+from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, scalar, unrolled
+from poolcli.kernels.cuda.specs import MOST_UNROLLED_TAPS, AxisSpec, KernelSpec, Pattern
+
+
+class Spot(NamedTuple):
+    """One output: its offsets, and its window's real voxels and divisor."""
+
+    source: int
+    beside: int
+    own: int
+    target: int
+    real: int
+    weight: int
+    exists: bool
+
+
+@functools.cache
+def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> Helper:
+    """(arguments, thread, member of its run) -> the spot, and for each axis from 1 on its taps and steps.
+
+    The last axis varies fastest, so neighbouring threads have neighbouring addresses.
+    """
+    index = scalar(index_type)
+    zero, one = index(0), index(1)
+
+    @helper
+    def origin(arguments: Any, thread: int, member: int) -> Any:
+        return Spot(zero, zero, index(arguments.own_origin), zero, one, one, True), ((zero, zero, zero),)
+
+    if not axes:
+        return origin
+    place, outer = len(axes) - 1, _locating(axes[:-1], count_pad, index_type)
+    walked, weighed, dense, run = axes[-1]
+    span, weigh, step = spanning(walked, index_type), spanning(weighed, index_type), step_of(walked)
+    is_outermost, is_narrow, is_run = place == 0, index_type == "int32", run > 1
+
+    @helper
+    def locate(arguments: Any, thread: int, member: int) -> Any:
+        axis = arguments.axes[place]
+        if is_outermost:
+            rest = zero
+        elif is_narrow:
+            scaled = np.uint64(np.uint32(thread)) * np.uint64(np.uint32(axis.multiplier))
+            rest = index(scaled >> np.uint64(axis.shift))
+        else:
+            rest = index(np.uint64(thread) // np.uint64(axis.threads))
+        output, exists = index(thread - rest * axis.threads), True
+        if is_run:
+            wanted = index(output * run + member)
+            output, exists = min(wanted, index(axis.outputs - 1)), wanted < index(axis.outputs)
+        first, taps, _ = span(arguments.walked[place], output)
+        _, real, padded = weigh(arguments.weighed[place], output)
+        source, target = (one, one) if dense else (index(axis.source), index(axis.target))
+        spot, walks = outer(arguments, rest, member)
+        inner = Spot(
+            index(spot.source + first * source),
+            index(spot.beside + first * axis.beside),
+            index(spot.own + output * axis.own),
+            index(spot.target + output * target),
+            index(spot.real * real),
+            index(spot.weight * (padded if count_pad else real)),
+            spot.exists & exists,
+        )
+        return inner, walks + ((taps, index(step * np.int64(source)), index(step * axis.beside)),)  # noqa: RUF005
+
+    return locate
+
+
+def _walking(inner: Helper, place: int, pattern: Pattern, unrolls: bool, index: Any) -> Helper:
+    """Adds one axis around `inner`, which is (state, (context, walks, offset, beside, inside)) -> state.
+
+    An unrolled walk has no branch. Past a window's edge it reads the first voxel again, and says so.
+    """
+    always_inside = pattern.full or not unrolls
+
+    @helper
+    def take(state: Any, position: Any, tap: int) -> Any:
+        context, walks, at, beside, inside = position
+        taps, step, step_beside = walks[place]
+        within = always_inside or index(tap) < taps
+        moved = index(tap if within else 0)
+        here, here_beside = index(at + moved * step), index(beside + moved * step_beside)
+        return inner(state, (context, walks, here, here_beside, inside & within))
+
+    take_all = unrolled(take, pattern.taps if unrolls else 1)
+
+    @helper
+    def walk(state: Any, position: Any) -> Any:
+        if unrolls:
+            return take_all(state, position, 0)
+        for tap in range(position[1][place][0]):
+            state = take(state, position, tap)
+        return state
+
+    return walk
+
+
+def _running(rest: Helper | None, locate: Helper, walk: Helper, job: Job) -> Helper:
+    """One output, then the rest of the run. All loads come before any store, so that they can overlap."""
+    begin, finish, has_rest = job.begin, job.finish, rest is not None
+    others = rest or finish
+
+    @helper
+    def run(context: Any, arguments: Any, thread: int, member: int) -> None:
+        spot, walks = locate(arguments, thread, member)
+        state = walk(begin(context, spot), (context, walks, spot.source, spot.beside, True))
+        if has_rest:
+            others(context, arguments, thread, member + 1)
+        if spot.exists:
+            finish(state, context, spot)
+
+    return run
+
+
+def thread_work(spec: KernelSpec, job: Job) -> Helper:
+    """(context, arguments, thread, 0)"""
+    visit = job.visit
+
+    @helper
+    def visit_voxel(state: Any, position: Any) -> Any:
+        return visit(state, position[0], position[2], position[3], position[4])
+
+    walk = visit_voxel
+    for place in reversed(range(len(spec.axes))):
+        pattern = spec.axes[place].walked
+        if pattern.taps > 1 or not pattern.full:
+            unrolls = math.prod(axis.walked.taps for axis in spec.axes[place:]) <= MOST_UNROLLED_TAPS
+            walk = _walking(walk, place + 1, pattern, unrolls, scalar(spec.index_type))
+    locate = _locating(spec.axes, spec.count_pad, spec.index_type)
+    work = _running(None, locate, walk, job)
+    for _ in range(max(axis.run for axis in spec.axes) - 1):
+        work = _running(work, locate, walk, job)
+    return work

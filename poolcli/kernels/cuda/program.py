@@ -1,0 +1,215 @@
+"""The launches that compute one piece of an output. A program holds no address, so it can be run again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from poolcli.errors import DataError
+from poolcli.kernels.cuda.specs import (
+    Arguments,
+    Axis,
+    AxisSpec,
+    FoldJob,
+    JobSpec,
+    KernelSpec,
+    Numbers,
+    SelectJob,
+)
+from poolcli.kernels.cuda.stages import Along, passes
+from poolcli.planning.conversion import convert_into
+from poolcli.planning.volume import Shape
+
+TROUBLE_BYTES = 16
+"""The workspace starts with a flag for an overflowed sum, then a value that does not fit the result type."""
+_ALIGNMENT = 256
+_NARROW = 2**31 - 2**12
+_WARP = 32
+
+
+class Buffer(IntEnum):
+    X = 0
+    DZDY = 1
+    OUT = 2
+    WORKSPACE = 3
+
+
+class View(NamedTuple):
+    pitches: tuple[int, ...]
+    """In elements."""
+    buffer: Buffer = Buffer.WORKSPACE
+    start: int = 0
+    """In bytes."""
+
+    def moved(self, corner: Sequence[int], itemsize: int) -> View:
+        elements = sum(at * pitch for at, pitch in zip(corner, self.pitches, strict=True))
+        return self._replace(start=self.start + elements * itemsize)
+
+
+class Launch(NamedTuple):
+    spec: KernelSpec
+    pointers: tuple[tuple[Buffer, int], ...]
+    arguments: Arguments
+
+
+class Operands(NamedTuple):
+    """What a job reads and writes. One that it does not use is None."""
+
+    source: View | None
+    target: View
+    numbers: Numbers = Numbers()
+    beside: View | None = None
+    own: View | None = None
+    own_numbers: Numbers = Numbers()
+    own_origin: int = 0
+
+
+class _Dimension(NamedTuple):
+    walked: Along
+    weighed: Along
+    pitches: tuple[int, ...]
+    """Source, beside, own and target."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.walked.is_identity and self.weighed.is_identity
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def dense_pitches(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Program:
+    def __init__(self, count_pad: bool) -> None:
+        self.launches: list[Launch] = []
+        self.may_overflow = False
+        self.conversion: tuple[np.dtype, np.dtype] | None = None
+        """The exact type and the wanted one, if a result may not fit."""
+        self._temporary_bytes = 0
+        self._count_pad = count_pad
+
+    @property
+    def can_fail(self) -> bool:
+        return self.may_overflow or self.conversion is not None
+
+    @property
+    def workspace_bytes(self) -> int:
+        return aligned(TROUBLE_BYTES) + self._temporary_bytes if self._temporary_bytes or self.can_fail else 0
+
+    def raise_trouble(self, trouble: np.ndarray) -> None:
+        """`trouble` is the start of the workspace after a run, as bytes."""
+        if trouble[:8].any():
+            raise DataError("a sum overflows 64 bits. Use --dtype float64, or avg.")
+        if self.conversion and trouble[8:].any():
+            exact, wanted = self.conversion
+            convert_into(np.empty(1, wanted), trouble[8:].view(exact)[:1])
+
+    def temporary(self, shape: Shape, dtype: str, width: int = 1) -> View:
+        """Room for `width` numbers at each place."""
+        start = aligned(TROUBLE_BYTES) + self._temporary_bytes
+        self._temporary_bytes += aligned(math.prod(shape) * width * np.dtype(dtype).itemsize)
+        return View(tuple(pitch * width for pitch in dense_pitches(shape)), Buffer.WORKSPACE, start)
+
+    def fold(
+        self, job: FoldJob, axes: Sequence[Along], operands: Operands, weighed: Sequence[Along] = ()
+    ) -> None:
+        """`job` in as many passes as its windows call for."""
+        *earlier, last = passes(axes)
+        reduction = job.reduction
+        for stage in earlier:
+            states = self.temporary(
+                tuple(along.outputs for along in stage), reduction.number, reduction.width
+            )
+            partial = FoldJob(reduction, "states", reduction.number, job.takes_states)
+            self.add(partial, stage, operands._replace(target=states, own=None))
+            job, operands = job._replace(takes_states=True), operands._replace(source=states, beside=None)
+        self.add(job, last, operands, weighed)
+
+    def add(
+        self, job: JobSpec, axes: Sequence[Along], operands: Operands, weighed: Sequence[Along] = ()
+    ) -> None:
+        unused = View((0,) * len(axes))
+        views = [view or unused for view in (operands.source, operands.beside, operands.own, operands.target)]
+        dimensions = _merged(
+            [
+                _Dimension(
+                    along, weighed[axis] if weighed else Along(1, 1), tuple(v.pitches[axis] for v in views)
+                )
+                for axis, along in enumerate(axes)
+            ]
+        )
+        runs = _runs(dimensions, job)
+        records = tuple(_record(dimension, run) for dimension, run in zip(dimensions, runs, strict=True))
+        specs = tuple(
+            AxisSpec(walked.pattern, weighing.pattern, pitches[0] == pitches[3] == 1, run)
+            for (walked, weighing, pitches), run in zip(dimensions, runs, strict=True)
+        )
+        arguments = Arguments(
+            math.prod(record.threads for record in records),
+            operands.own_origin,
+            operands.numbers,
+            operands.own_numbers,
+            records,
+            tuple(dimension.walked.extent for dimension in dimensions),
+            tuple(dimension.weighed.extent for dimension in dimensions),
+        )
+        is_narrow = _largest_index(dimensions) + abs(operands.own_origin) < _NARROW
+        spec = KernelSpec(job, specs, self._count_pad and bool(weighed), "int32" if is_narrow else "int64")
+        pointers = tuple((view.buffer, view.start) for view in (*views, unused))
+        self.launches.append(Launch(spec, pointers, arguments))
+
+
+def _merged(dimensions: Sequence[_Dimension]) -> list[_Dimension]:
+    """Axes that are not pooled become one where they are contiguous, since each axis costs a division."""
+    merged: list[_Dimension] = []
+    for inner in dimensions:
+        count = inner.walked.outputs
+        if inner.is_plain and count == 1:
+            continue
+        if inner.is_plain and merged and merged[-1].is_plain:
+            outer = merged[-1]
+            if outer.pitches == tuple(pitch * count for pitch in inner.pitches):
+                merged[-1] = inner._replace(walked=Along.identity(outer.walked.outputs * count))
+                continue
+        merged.append(inner)
+    return merged or [dimensions[0]]
+
+
+def _runs(dimensions: Sequence[_Dimension], job: JobSpec) -> list[int]:
+    """Small windows are too little work for a thread, so it takes several, along an axis outside its warp."""
+    runs, counts = [1] * len(dimensions), [dimension.walked.outputs for dimension in dimensions]
+    taps = math.prod(dimension.walked.pattern.taps for dimension in dimensions)
+    run = 1 if isinstance(job, SelectJob) else 8 if taps == 1 else 4 if taps <= 9 else 1
+    for axis in reversed(range(len(dimensions))):
+        if math.prod(counts[axis + 1 :]) >= _WARP and (counts[axis] % run == 0 or counts[axis] > 4 * run):
+            runs[axis] = run
+            break
+    return runs
+
+
+def _record(dimension: _Dimension, run: int) -> Axis:
+    outputs = dimension.walked.outputs
+    threads = -(-outputs // run)
+    shift = 31 + (threads - 1).bit_length()
+    return Axis(outputs, threads, -(-(1 << shift) // threads), shift, *dimension.pitches)
+
+
+def _largest_index(dimensions: Sequence[_Dimension]) -> int:
+    lengths = [(walked.length, walked.length, walked.outputs, walked.outputs) for walked, _, _ in dimensions]
+    offsets = (
+        sum(length[view] * abs(each.pitches[view]) for length, each in zip(lengths, dimensions, strict=True))
+        for view in range(4)
+    )
+    return max(
+        *offsets,
+        *(max(walked.reach, weighed.reach) for walked, weighed, _ in dimensions),
+        math.prod(max(weighed.pattern.kernel, weighed.pattern.taps) for _, weighed, _ in dimensions),
+    )

@@ -1,0 +1,287 @@
+"""Which kernels compute an operation, and in what arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from poolcli.errors import DataError
+from poolcli.kernels.cuda.program import Operands, Program, View, dense_pitches
+from poolcli.kernels.cuda.specs import (
+    MOST_UNROLLED_TAPS,
+    ConvertJob,
+    FoldJob,
+    NormGradientJob,
+    Numbers,
+    Pattern,
+    Reader,
+    Reduction,
+    SelectJob,
+    WinningsJob,
+)
+from poolcli.kernels.cuda.stages import Along, fixed_weight, holding, pooling
+from poolcli.planning.backward import Surroundings, transposed
+from poolcli.planning.conversion import kernel_result_type
+from poolcli.planning.methods import integer_range
+from poolcli.planning.operation import Operation, Voxels
+from poolcli.planning.volume import Region, region_shape
+from poolcli.planning.window import PoolingWindow, Reach, Sliding, input_region
+
+# Up to this power, no float32 or integer overflows or underflows float64.
+_HIGHEST_SAFE_POWER = 6
+# So many float64 additions stay within the promised 1e-14 with no compensation.
+_MOST_PLAIN_ADDITIONS = 64
+
+
+class Recipe:
+    """Writes the program for any region of an operation's output."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.dtype = operation.result_type
+        self.input_types = [
+            voxels.dtype.newbyteorder("=") for voxels in (operation.voxels, operation.upstream) if voxels
+        ]
+        self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
+        self.reaches = _reaches(operation)
+        self._is_complex = operation.voxels.dtype.kind == "c"
+        self._operation = operation = _as_pairs(operation) if self._is_complex else operation
+        self._reader = _reader(operation.voxels)._replace(is_complex=self._is_complex)
+        self._numbers = _numbers(operation.voxels)
+        self._exact = kernel_result_type(operation)
+        _refuse_too_large(operation)
+
+    def program(self, region: Region, inputs: Sequence[View], out: View) -> Program:
+        """`inputs` are X and, for a gradient, DZDY. Each starts at the corner of its reach."""
+        operation = self._operation
+        program, wanted = Program(operation.count_pad), operation.result_type
+        if self._is_complex:
+            region, inputs, out = (*region, slice(0, 2)), [_paired(inputs[0])], _paired(out)
+        shape = region_shape(region)
+        target = out if self._exact == wanted else program.temporary(shape, self._exact.name)
+        if operation.upstream:
+            self._gradient(program, region, inputs[0], inputs[1], target)
+        else:
+            self._pooling(program, region, Operands(inputs[0], target, self._numbers))
+        if target is not out:
+            program.conversion = (self._exact, wanted)
+            if to_complex := wanted.kind == "c":
+                wanted, out = _part_type(wanted), out._replace(pitches=_paired(out).pitches[:-1])
+            job = ConvertJob(self._exact.name, wanted.name, to_complex)
+            program.add(job, [Along.identity(length) for length in shape], Operands(target, out))
+        return program
+
+    def _parts(self, outputs: Region) -> list[Any]:
+        return [window.part(part) for window, part in zip(self._operation.windows, outputs, strict=True)]
+
+    def _axes(self, outputs: Region) -> list[Along]:
+        return list(map(pooling, self._operation.windows, self._parts(outputs)))
+
+    def _weighed(self, axes: Sequence[Along]) -> list[Along]:
+        """A divisor that does not vary is compiled in."""
+        operation, weighed = self._operation, []
+        for window, along in zip(operation.windows, axes, strict=True):
+            weight = None if self._reader.skips else fixed_weight(window, operation.count_pad)
+            is_fixed = weight is not None and weight > 1
+            weighed.append(along._replace(pattern=Pattern("sliding", weight or 1)) if is_fixed else along)
+        return weighed
+
+    def _pooling(self, program: Program, region: Region, operands: Operands) -> None:
+        operation, axes, result = self._operation, self._axes(region), self._exact.name
+        if operation.method.family == "select":
+            program.add(_selection(operation, self._reader, result), axes, operands)
+            return
+        reduction = _reduction(operation, self._reader, self._exact)
+        if operation.method.divides:
+            program.fold(FoldJob(reduction, "mean", result), axes, operands, self._weighed(axes))
+        else:
+            program.may_overflow = reduction.kind == "wide sum" and self._exact.kind != "f"
+            program.fold(FoldJob(reduction, "value", result), axes, operands)
+
+    def _gradient(self, program: Program, region: Region, x: View, dzdy: View, target: View) -> None:
+        """First each window works out what it hands down; then each voxel gathers from its windows."""
+        operation = self._operation
+        assert operation.upstream
+        outputs = input_region([transposed(window) for window in operation.windows], region)
+        held = input_region(operation.windows, outputs)
+        around = input_region([Surroundings(window) for window in operation.windows], region)
+        skipped = _corner(region, held)
+        axes = self._axes(outputs)
+        holders = list(map(holding, operation.windows, self._parts(outputs), skipped, region_shape(region)))
+        windows_x, own_x = (
+            x.moved(_corner(inner, around), operation.voxels.dtype.itemsize) for inner in (held, region)
+        )
+        gathered = Operands(dzdy, target, _numbers(operation.upstream), own=own_x, own_numbers=self._numbers)
+        if operation.method.gradient == "winner":
+            self._winnings(program, axes, windows_x, holders, gathered, skipped)
+        elif operation.method.gradient == "norm":
+            self._norm_gradient(program, axes, windows_x, holders, gathered)
+        else:
+            self._spread(program, axes, windows_x, holders, gathered)
+
+    @property
+    def _upstream(self) -> Reader:
+        assert self._operation.upstream
+        return _reader(self._operation.upstream)
+
+    def _shares(
+        self, program: Program, job: FoldJob, axes: Sequence[Along], x: View | None, gathered: Operands
+    ) -> Operands:
+        """Puts what each window hands down in place of DZDY."""
+        width = 2 if job.reduction.kind == "scaled norm" else 1
+        shares = program.temporary(tuple(along.outputs for along in axes), "float64", width)
+        operands = Operands(x, shares, self._numbers, own=gathered.source, own_numbers=gathered.numbers)
+        walked = axes if x else [Along.identity(along.outputs) for along in axes]
+        program.fold(job, walked, operands, self._weighed(axes) if job.ending == "mean share" else ())
+        return gathered._replace(source=shares, numbers=Numbers())
+
+    def _spread(
+        self, program: Program, axes: Sequence[Along], x: View, holders: Sequence[Along], gathered: Operands
+    ) -> None:
+        operation, reader, skips = self._operation, self._upstream, self._reader.skips
+        if operation.method.divides:
+            weights = [fixed_weight(window, operation.count_pad) for window in operation.windows]
+            if skips or None in weights:
+                job = FoldJob(Reduction("count", self._reader, "int64"), "mean share", "float64", own=reader)
+                gathered = self._shares(program, job, axes, x if skips else None, gathered)
+                reader = Reader("float64")
+            else:
+                weight, numbers = math.prod(filter(None, weights)), gathered.numbers
+                reader = reader._replace(scaled=True)
+                gathered = gathered._replace(
+                    numbers=Numbers(numbers.slope / weight, numbers.intercept / weight)
+                )
+        job = FoldJob(Reduction("float sum", reader, "float64"), "gradient", self._exact.name)
+        if skips:
+            program.fold(job._replace(own=self._reader), holders, gathered)
+        else:
+            program.fold(job, holders, gathered._replace(own=None))
+
+    def _norm_gradient(
+        self, program: Program, axes: Sequence[Along], x: View, holders: Sequence[Along], gathered: Operands
+    ) -> None:
+        power, result = self._operation.power, self._exact.name
+        if _powers_are_safe(self._reader, power):
+            reduction = Reduction("float sum", self._reader, "float64", power=power)
+        else:
+            reduction = Reduction("scaled norm", self._reader, "float64", power=power)
+        job = FoldJob(reduction, "norm share", "float64", own=self._upstream)
+        gathered = self._shares(program, job, axes, x, gathered)
+        if reduction.kind == "scaled norm":
+            program.add(NormGradientJob(self._reader, power, result), holders, gathered)
+        else:
+            adding = Reduction("float sum", Reader("float64"), "float64")
+            program.fold(
+                FoldJob(adding, "gradient", result, own=self._reader, power=power), holders, gathered
+            )
+
+    def _winnings(
+        self,
+        program: Program,
+        axes: Sequence[Along],
+        x: View,
+        holders: Sequence[Along],
+        gathered: Operands,
+        skipped: Sequence[int],
+    ) -> None:
+        """A voxel's rank is its place in tie order. It settles ties, and names the winner."""
+        operation = self._operation
+        pooled = [axis for axis in operation.tie_order if not axes[axis].is_identity]
+        lengths = [axes[axis].length for axis in pooled]
+        pitches = dict(zip(pooled, dense_pitches(lengths), strict=True))
+        ranks = View(tuple(pitches.get(axis, 0) for axis in range(len(axes))))
+        rank = "int32" if math.prod(lengths) < 2**31 - 1 else "int64"
+        number = rank if self._reader.value_type.itemsize <= 4 else "int64"
+        winners = program.temporary(tuple(along.outputs for along in axes), rank)
+        job = FoldJob(Reduction("winner", self._reader, number, operation.takes_largest), "rank", rank)
+        program.fold(job, axes, Operands(x, winners, self._numbers, beside=ranks))
+        gathered = gathered._replace(beside=winners, own=ranks, own_origin=ranks.moved(skipped, 1).start)
+        program.add(WinningsJob(self._upstream, rank, self._exact.name), holders, gathered)
+
+
+def _reaches(operation: Operation) -> tuple[tuple[Reach, ...] | None, ...]:
+    if not operation.upstream:
+        return (operation.windows,)
+    needs_input = operation.method.gradient != "spread" or operation.voxels.skips
+    surroundings = tuple(Surroundings(window) for window in operation.windows)
+    return surroundings if needs_input else None, tuple(transposed(window) for window in operation.windows)
+
+
+def _refuse_too_large(operation: Operation) -> None:
+    name, voxels = operation.method.name, operation.most_voxels
+    if operation.method.family == "select" and voxels > MOST_UNROLLED_TAPS:
+        raise DataError(
+            f"on cuda, {name} takes windows of up to {MOST_UNROLLED_TAPS} voxels, and these have {voxels}. "
+            "Use --device cpu."
+        )
+    is_wide = operation.voxels.value_type.kind in "iu" and operation.voxels.dtype.itemsize >= 4
+    if name in ("avg", "sum") and operation.largest_divisor >= (2**31 if is_wide else 2**62):
+        raise DataError(
+            f"on cuda, {name} cannot add {operation.largest_divisor} voxels of this type exactly. "
+            "Use --device cpu."
+        )
+
+
+def _corner(inner: Region, outer: Region) -> list[int]:
+    return [part.start - base.start for part, base in zip(inner, outer, strict=True)]
+
+
+def _part_type(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"f{dtype.itemsize // 2}")
+
+
+def _as_pairs(operation: Operation) -> Operation:
+    """Complex voxels as two channels of floats."""
+    windows: tuple[PoolingWindow, ...] = (*operation.windows, Sliding.identity(2))
+    voxels = replace(operation.voxels, dtype=_part_type(operation.voxels.dtype))
+    return replace(operation, windows=windows, voxels=voxels, result_type=_part_type(operation.result_type))
+
+
+def _paired(view: View) -> View:
+    return view._replace(pitches=(*(2 * pitch for pitch in view.pitches), 1))
+
+
+def _reader(voxels: Voxels) -> Reader:
+    return Reader(voxels.dtype.name, bool(voxels.scaling), voxels.omit_nan, voxels.ignore is not None)
+
+
+def _numbers(voxels: Voxels) -> Numbers:
+    slope, intercept = (voxels.scaling.slope, voxels.scaling.intercept) if voxels.scaling else (1, 0)
+    ignored = voxels.ignore or 0
+    as_int64 = 0 if voxels.dtype.kind == "f" else (int(ignored) + 2**63) % 2**64 - 2**63
+    return Numbers(float(slope), float(intercept), float(voxels.fill), float(ignored), as_int64)
+
+
+def _selection(operation: Operation, reader: Reader, result: str) -> SelectJob:
+    counts = range(1, operation.most_voxels + 1)
+    if operation.method.name != "mode":
+        return SelectJob(reader, result, "rank", tuple(operation.rank(count) for count in counts))
+    pick: Any = "largest mode" if operation.descending else "smallest mode"
+    return SelectJob(reader, result, pick, (0,) * len(counts))
+
+
+def _powers_are_safe(reader: Reader, power: float) -> bool:
+    return reader.value_type != np.float64 and power <= _HIGHEST_SAFE_POWER
+
+
+def _reduction(operation: Operation, reader: Reader, result: np.dtype) -> Reduction:
+    values, method = reader.value_type, operation.method
+    compensated = result == np.float64 and operation.most_voxels > _MOST_PLAIN_ADDITIONS
+    if not method.mixes_values:
+        return Reduction("extreme", reader, values.name, operation.takes_largest)
+    if method.parameter == "power":
+        # With a power of 1 or less, the sum overflows only if the norm does.
+        if operation.power <= 1 or _powers_are_safe(reader, operation.power):
+            return Reduction("float sum", reader, "float64", power=operation.power, compensated=compensated)
+        return Reduction("scaled norm", reader, "float64", power=operation.power)
+    if values.kind == "f":
+        return Reduction(
+            "float sum", reader, "float64", compensated=compensated, headroom=values == np.float64
+        )
+    largest = (integer_range(values)[1] + 1) * operation.largest_divisor
+    if largest >= 2**63:
+        return Reduction("wide sum", reader, "int64")
+    return Reduction("integer sum", reader, "int32" if largest < 2**31 else "int64")

@@ -1,0 +1,184 @@
+"""What a kernel is compiled for, and the records that it takes at run time.
+
+Every kernel has one form: a thread finds its output's window, visits the window's voxels in a fixed order,
+and writes one result. A spec is the key of the compile cache, so it holds no length, pitch or offset.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+THREADS_PER_BLOCK = 256
+MOST_UNROLLED_TAPS = 64
+
+
+def storage_type(dtype: str) -> np.dtype:
+    """The type behind a pointer to such voxels."""
+    return np.dtype({"bool": "uint8", "float16": "uint16"}.get(dtype, dtype))
+
+
+class Reader(NamedTuple):
+    dtype: str
+    scaled: bool = False
+    omits_nan: bool = False
+    ignores: bool = False
+    is_complex: bool = False
+    """Even elements are real parts, and odd ones imaginary."""
+
+    @property
+    def skips(self) -> bool:
+        return self.omits_nan or self.ignores
+
+    @property
+    def value_type(self) -> np.dtype:
+        if self.scaled:
+            return np.dtype("float64")
+        return np.dtype({"bool": "uint8", "float16": "float32"}.get(self.dtype, self.dtype))
+
+
+class Reduction(NamedTuple):
+    """How a fold merges values, and what it keeps meanwhile: its state, a few numbers of one type."""
+
+    kind: Literal["extreme", "winner", "count", "integer sum", "wide sum", "float sum", "scaled norm"]
+    reader: Reader
+    number: str
+    largest: bool = True
+    power: float | None = None
+    """The sum is of magnitudes to this power, and the result is its root."""
+    compensated: bool = False
+    """A float sum keeps its rounding error."""
+    headroom: bool = False
+    """A float sum keeps a scaled-down twin, for when it overflows on the way."""
+
+    @property
+    def tallies(self) -> bool:
+        """The state ends with a count of the voxels that were not skipped."""
+        return self.reader.skips and self.kind not in ("winner", "count")
+
+    @property
+    def width(self) -> int:
+        fixed = {"winner": 2, "wide sum": 2, "scaled norm": 3}
+        return fixed.get(self.kind, (1 + self.compensated) * (1 + self.headroom)) + self.tallies
+
+
+class FoldJob(NamedTuple):
+    reduction: Reduction
+    ending: Literal["states", "value", "mean", "rank", "mean share", "norm share", "gradient"]
+    result: str
+    takes_states: bool = False
+    own: Reader | None = None
+    """What lies at the output's own place: DZDY for a share, X for a gradient."""
+    power: float | None = None
+    """For a gradient: that of the norm."""
+
+
+class SelectJob(NamedTuple):
+    reader: Reader
+    result: str
+    pick: Literal["rank", "smallest mode", "largest mode"]
+    ranks: tuple[int, ...]
+    """The sorted place of the result among 1, 2, ... values, up to the most in a window."""
+
+
+class WinningsJob(NamedTuple):
+    """Adds up DZDY over the windows that a voxel won."""
+
+    upstream: Reader
+    rank: str
+    result: str
+
+
+class NormGradientJob(NamedTuple):
+    """Adds up a voxel's shares of windows whose norms were scaled, each by its own largest magnitude."""
+
+    own: Reader
+    power: float
+    result: str
+
+
+class ConvertJob(NamedTuple):
+    dtype: str
+    result: str
+    to_complex: bool
+
+
+JobSpec = FoldJob | SelectJob | WinningsJob | NormGradientJob | ConvertJob
+
+
+class Pattern(NamedTuple):
+    """The windows along one axis."""
+
+    kind: Literal["identity", "sliding", "adaptive"] = "identity"
+    taps: int = 1
+    """The most voxels that one output visits."""
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    full: bool = True
+    """Every output visits exactly `taps`."""
+    transposed: bool = False
+    """An output is a voxel, and visits the windows that hold it."""
+    lanes: int = 1
+    """So many outputs share one long window, taking its voxels in turn."""
+
+
+class AxisSpec(NamedTuple):
+    walked: Pattern
+    weighed: Pattern
+    """The windows that give a mean's divisor, which an earlier pass may have walked."""
+    dense: bool
+    """Neighbours along it are neighbours in the source and in the target."""
+    run: int
+    """Outputs along it that one thread computes, to share the index arithmetic."""
+
+
+class KernelSpec(NamedTuple):
+    job: JobSpec
+    axes: tuple[AxisSpec, ...]
+    count_pad: bool
+    index_type: Literal["int32", "int64"]
+
+
+class Axis(NamedTuple):
+    outputs: int
+    threads: int
+    multiplier: int
+    shift: int
+    """n // threads == n * multiplier >> shift, for any n under 2**31."""
+    source: int
+    """Like the next three, a pitch in elements."""
+    beside: int
+    """A second array, or a voxel's rank in a tie, is walked in step with the source."""
+    own: int
+    target: int
+
+
+class Extent(NamedTuple):
+    length: int = 0
+    low: int = 0
+    """For adaptive windows: the phase."""
+    high: int = 0
+    voxels: int = 0
+    outputs: int = 0
+
+
+class Numbers(NamedTuple):
+    slope: float = 1.0
+    intercept: float = 0.0
+    fill: float = 0.0
+    ignored_float: float = 0.0
+    ignored_integer: int = 0
+
+
+class Arguments(NamedTuple):
+    """What follows a kernel's pointers: source, beside, own, target and trouble."""
+
+    threads: int
+    own_origin: int
+    numbers: Numbers
+    own_numbers: Numbers
+    axes: tuple[Axis, ...]
+    walked: tuple[Extent, ...]
+    weighed: tuple[Extent, ...]
