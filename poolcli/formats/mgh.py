@@ -25,7 +25,7 @@ from poolcli.formats.fitting import (
 from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink, GzipSource, is_gzipped, open_content
 from poolcli.formats.raw import RawSink, RawSource, truncated
 from poolcli.planning.access import Access
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
+from poolcli.planning.geometry import Geometry, Placement
 from poolcli.planning.units import convert_time
 from poolcli.planning.volume import Shape, Volume
 
@@ -225,9 +225,11 @@ def _footer(volume: Volume) -> bytes:
 
     def pooled(axis: int) -> bool:
         resized = volume.shape[axis : axis + 1] != native.shape[axis : axis + 1]
-        return resized or (axis < volume.ndim and placements[axis].index_map != IndexMap())
+        return resized or (axis < volume.ndim and placements[axis].pooled)
 
     stale = [*(_GRID_TAGS if any(map(pooled, range(3))) else ()), *([_FRAME_TAG] if pooled(3) else ())]
+    if not volume.same_quantity:
+        stale.append(_COLOUR_TABLE_TAG)
     return b"".join([parameters, *(content for tag, content in _tags(old) if tag not in stale)])
 
 

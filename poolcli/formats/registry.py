@@ -53,8 +53,7 @@ FORMATS = (
         picked_by="series",
     ),
     Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),)),
-    Format(
-        "mat", "mat", (".mat",), ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")), picked_by="dataset"),
+    Format("mat", "mat", (".mat",), ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")), picked_by="dataset"),
     Format(
         "hdf5",
         "hdf5",

@@ -1,16 +1,25 @@
-"""Drives sources and sinks as their Access allows, with no engine involved."""
+"""Drives sources and sinks as their Access allows, with no engine involved; and checks that formats share."""
 
 import itertools
+import json
 import math
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import nibabel as nib
 import numpy as np
+import pytest
 
+from poolcli.errors import InputError
 from poolcli.formats import registry
 from poolcli.formats.base import Target
-from poolcli.planning.geometry import Geometry, Placement
+from poolcli.planning.geometry import Geometry, IndexMap, Placement
 from poolcli.planning.volume import Volume, region_shape
+
+OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
+SHEARED = np.array([[1, 0.5, 0, -4], [0, 2, 0.7, 5], [0, 0, 3, 6], [0, 0, 0, 1]])
+HALVING = np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])
 
 
 def describe(array, axes, spacing=None, unit=None, **fields):
@@ -80,3 +89,82 @@ def write(folder, name, array, volume, **target_fields):
     finally:
         sink.close()
     return layout
+
+
+def ramp(*shape, dtype="i2"):
+    return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+
+
+def corpus_entries(corpus, format_name):
+    return [
+        entry
+        for entry in json.loads((corpus / "manifest.json").read_text())
+        if entry["format"] == format_name
+    ]
+
+
+def halve(source_path, output_path, axes=None, change=lambda volume: volume):
+    """Write every other voxel, placed as a 2-voxel window would be, and return the values and layout."""
+    source, values = read(source_path)
+    volume = change(source.volume)
+    axes = volume.spatial_axes if axes is None else axes
+    values = values[tuple(slice(None, None, 2 if axis in axes else 1) for axis in range(volume.ndim))]
+    maps = [IndexMap(2, 0.5) if axis in axes else IndexMap() for axis in range(volume.ndim)]
+    same = source_path.name.split(".")[1][:2] == output_path.name.split(".")[1][:2]
+    volume = volume.resampled(values.shape, maps)
+    return values, write(output_path.parent, output_path.name, values, volume, same_format=same)
+
+
+def assert_itk_overlays(source_path, output_path):
+    import SimpleITK as sitk  # It is slow to import, and few tests need it.
+
+    before, after = sitk.ReadImage(source_path), sitk.ReadImage(output_path)
+    for index in np.vstack([np.zeros(3), np.eye(3)]):
+        rest = [0.0] * (before.GetDimension() - 3), [0.0] * (after.GetDimension() - 3)
+        expected = before.TransformContinuousIndexToPhysicalPoint([*(2 * index + 0.5), *rest[0]])
+        found = after.TransformContinuousIndexToPhysicalPoint([*index, *rest[1]])
+        np.testing.assert_allclose(found[:3], expected[:3], atol=2e-3)
+
+
+def assert_survives_mutation(path, header_bytes, output_name, rounds=150):
+    """A file with changed header bytes is refused, or can be read and written again."""
+    content = path.read_bytes()
+    rng = np.random.default_rng(11)
+    refused = 0
+    for _ in range(rounds):
+        changed = bytearray(content)
+        for position in rng.integers(0, header_bytes, rng.integers(1, 6)):
+            changed[position] = rng.choice([0, 0x7F, 0x80, 0xFF, rng.integers(256), rng.integers(48, 58)])
+        path.write_bytes(changed)
+        try:
+            read(path)
+        except InputError as error:
+            assert "Warning" not in repr(error.__cause__)
+            refused += 1
+        else:
+            halve(path, path.with_name(output_name))
+    assert 0 < refused < rounds
+
+
+def assert_checksum_is_checked(path):
+    content = bytearray(path.read_bytes())
+    content[-6] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        read(path)
+
+
+def save_nifti(path, array, qform=OBLIQUE, sform=SHEARED, kind=nib.Nifti1Image, **fields):
+    image = kind(array, None)
+    image.set_qform(qform, 0 if qform is None else 1)
+    image.set_sform(sform, 0 if sform is None else 4)
+    for name, value in fields.items():
+        image.header[name] = value
+    nib.save(image, path)
+    return path
+
+
+def patch(path, offset, form, *values):
+    content = bytearray(path.read_bytes())
+    struct.pack_into(form, content, offset, *values)
+    path.write_bytes(content)

@@ -9,15 +9,17 @@ import pytest
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import registry
 from poolcli.planning.geometry import Geometry, Placement
-from tests.formats.harness import describe, read, write
-from tests.formats.test_nifti import (
+from tests.formats.harness import (
     HALVING,
     OBLIQUE,
     assert_checksum_is_checked,
     assert_survives_mutation,
     corpus_entries,
+    describe,
     halve,
     ramp,
+    read,
+    write,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")

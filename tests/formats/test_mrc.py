@@ -8,14 +8,16 @@ from mrcfile.dtypes import get_ext_header_dtype
 
 from poolcli.errors import InputError
 from poolcli.planning.geometry import IndexMap
-from tests.formats.harness import describe, read, write
-from tests.formats.test_nifti import (
+from tests.formats.harness import (
     assert_checksum_is_checked,
     assert_survives_mutation,
     corpus_entries,
+    describe,
     halve,
     patch,
     ramp,
+    read,
+    write,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")

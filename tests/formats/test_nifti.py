@@ -1,99 +1,30 @@
 import gzip
-import json
-import struct
 from dataclasses import replace
 
 import nibabel as nib
 import numpy as np
 import pytest
-import SimpleITK as sitk
 
 from poolcli.errors import InputError
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from tests.formats.harness import describe, read, write
+from poolcli.planning.geometry import Geometry, Placement
+from tests.formats.harness import (
+    HALVING,
+    OBLIQUE,
+    SHEARED,
+    assert_checksum_is_checked,
+    assert_itk_overlays,
+    assert_survives_mutation,
+    corpus_entries,
+    describe,
+    halve,
+    patch,
+    ramp,
+    read,
+    save_nifti,
+    write,
+)
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
-SHEARED = np.array([[1, 0.5, 0, -4], [0, 2, 0.7, 5], [0, 0, 3, 6], [0, 0, 0, 1]])
-HALVING = np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])
-
-
-def ramp(*shape, dtype="i2"):
-    return np.arange(np.prod(shape)).reshape(shape).astype(dtype)
-
-
-def corpus_entries(corpus, format_name):
-    return [
-        entry
-        for entry in json.loads((corpus / "manifest.json").read_text())
-        if entry["format"] == format_name
-    ]
-
-
-def halve(source_path, output_path, axes=None, change=lambda volume: volume):
-    """Write every other voxel, placed as a 2-voxel window would be, and return the values and layout."""
-    source, values = read(source_path)
-    volume = change(source.volume)
-    axes = volume.spatial_axes if axes is None else axes
-    values = values[tuple(slice(None, None, 2 if axis in axes else 1) for axis in range(volume.ndim))]
-    maps = [IndexMap(2, 0.5) if axis in axes else IndexMap() for axis in range(volume.ndim)]
-    same = source_path.name.split(".")[1][:2] == output_path.name.split(".")[1][:2]
-    volume = volume.resampled(values.shape, maps)
-    return values, write(output_path.parent, output_path.name, values, volume, same_format=same)
-
-
-def assert_itk_overlays(source_path, output_path):
-    before, after = sitk.ReadImage(source_path), sitk.ReadImage(output_path)
-    for index in np.vstack([np.zeros(3), np.eye(3)]):
-        rest = [0.0] * (before.GetDimension() - 3), [0.0] * (after.GetDimension() - 3)
-        expected = before.TransformContinuousIndexToPhysicalPoint([*(2 * index + 0.5), *rest[0]])
-        found = after.TransformContinuousIndexToPhysicalPoint([*index, *rest[1]])
-        np.testing.assert_allclose(found[:3], expected[:3], atol=2e-3)
-
-
-def assert_survives_mutation(path, header_bytes, output_name, rounds=150):
-    """A file with changed header bytes is refused, or can be read and written again."""
-    content = path.read_bytes()
-    rng = np.random.default_rng(11)
-    refused = 0
-    for _ in range(rounds):
-        changed = bytearray(content)
-        for position in rng.integers(0, header_bytes, rng.integers(1, 6)):
-            changed[position] = rng.choice([0, 0x7F, 0x80, 0xFF, rng.integers(256), rng.integers(48, 58)])
-        path.write_bytes(changed)
-        try:
-            read(path)
-        except InputError as error:
-            assert "Warning" not in repr(error.__cause__)
-            refused += 1
-        else:
-            halve(path, path.with_name(output_name))
-    assert 0 < refused < rounds
-
-
-def assert_checksum_is_checked(path):
-    content = bytearray(path.read_bytes())
-    content[-6] ^= 1
-    path.write_bytes(content)
-    with pytest.raises(InputError, match="damaged"):
-        read(path)
-
-
-def save(path, array, qform=OBLIQUE, sform=SHEARED, kind=nib.Nifti1Image, **fields):
-    image = kind(array, None)
-    image.set_qform(qform, 0 if qform is None else 1)
-    image.set_sform(sform, 0 if sform is None else 4)
-    for name, value in fields.items():
-        image.header[name] = value
-    nib.save(image, path)
-    return path
-
-
-def patch(path, offset, form, *values):
-    content = bytearray(path.read_bytes())
-    struct.pack_into(form, content, offset, *values)
-    path.write_bytes(content)
 
 
 def stored_values(image):
@@ -149,7 +80,7 @@ def test_public_files_are_read_as_nibabel_reads_them_and_keep_their_headers(corp
 @pytest.mark.parametrize("qform", [OBLIQUE, None])
 @pytest.mark.parametrize("sform", [SHEARED, None])
 def test_each_form_moves_on_its_own(tmp_path, qform, sform):
-    path = save(tmp_path / "in.nii", ramp(4, 6, 8), qform, sform)
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 6, 8), qform, sform)
     halve(path, tmp_path / "out.nii")
     before, after = nib.load(path).header, nib.load(tmp_path / "out.nii").header
     assert after.get_zooms() == tuple(2 * size for size in before.get_zooms())
@@ -165,7 +96,7 @@ def test_each_form_moves_on_its_own(tmp_path, qform, sform):
 @pytest.mark.parametrize(("axes", "timed", "step", "start"), [((0, 1), 1, 2, 10), ((2, 3), 0, 4, 11)])
 def test_timing_follows_the_pooled_axes(tmp_path, axes, timed, step, start):
     timing = {"dim_info": 3 << 4, "slice_code": 1, "slice_end": 3, "slice_duration": 0.5, "toffset": 10}
-    path = save(tmp_path / "in.nii", ramp(4, 4, 4, 6), pixdim=[-1, 1, 2, 3, 2, 1, 1, 1], **timing)
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 4, 4, 6), pixdim=[-1, 1, 2, 3, 2, 1, 1, 1], **timing)
     halve(path, tmp_path / "out.nii", axes)
     header = nib.load(tmp_path / "out.nii").header
     assert (header["slice_code"], header["slice_end"], header["slice_duration"]) == (
@@ -186,7 +117,7 @@ def test_timing_follows_the_pooled_axes(tmp_path, axes, timed, step, start):
     ],
 )
 def test_intent_and_display_range_are_kept_while_true(tmp_path, intent, axes, fields, expected):
-    path = save(tmp_path / "in.nii", ramp(4, 4, 4, 1, 3), intent_code=intent, cal_max=9)
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 4, 4, 1, 3), intent_code=intent, cal_max=9)
     halve(path, tmp_path / "out.nii", axes, lambda volume: replace(volume, **fields))
     header = nib.load(tmp_path / "out.nii").header
     assert (header["intent_code"], header["cal_max"]) == expected
@@ -197,7 +128,7 @@ def test_intent_and_display_range_are_kept_while_true(tmp_path, intent, axes, fi
     [(0, 5, None), (np.nan, np.nan, None), (1, 0, None), (-2, 3, (-2, 3)), (1, 3, (1, 3))],
 )
 def test_scaling(tmp_path, slope, intercept, expected):
-    path = save(tmp_path / "in.nii", ramp(2, 3, 4))
+    path = save_nifti(tmp_path / "in.nii", ramp(2, 3, 4))
     patch(path, 112, "ff", slope, intercept)
     assert read(path)[0].volume.scaling == expected
 
@@ -207,7 +138,7 @@ def test_a_restated_voxel_size_overrules_the_header(tmp_path):
         placements = tuple(Placement(spacing=size) for size in (500, 2, 3))
         return replace(volume, geometry=Geometry(placements, "nm", restated=True))
 
-    halve(save(tmp_path / "in.nii", ramp(4, 6, 8), sform=OBLIQUE), tmp_path / "out.nii", change=restate)
+    halve(save_nifti(tmp_path / "in.nii", ramp(4, 6, 8), sform=OBLIQUE), tmp_path / "out.nii", change=restate)
     header = nib.load(tmp_path / "out.nii").header
     expected = np.diag([1e-3, 1e-3, 1e-3, 1]) @ OBLIQUE @ np.diag([500, 1, 1, 1]) @ HALVING
     assert header.get_xyzt_units()[0] == "micron"
@@ -220,7 +151,7 @@ def test_a_restated_voxel_size_overrules_the_header(tmp_path):
 )
 def test_a_pair_opens_by_either_half(tmp_path, names):
     array = ramp(3, 4, 5) + np.int16(-29921)  # The voxels start with gzip's signature.
-    save(tmp_path / "made.hdr", array, kind=nib.Nifti1Pair)
+    save_nifti(tmp_path / "made.hdr", array, kind=nib.Nifti1Pair)
     for made, name in zip(("made.hdr", "made.img"), names, strict=True):
         content = (tmp_path / made).read_bytes()
         (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
@@ -243,8 +174,8 @@ def test_nibabel_reads_our_pairs(tmp_path, name):
 
 def test_content_decides_gzip(tmp_path):
     array = ramp(3, 4, 5)
-    save(tmp_path / "a.nii.gz", array).rename(tmp_path / "packed.nii")
-    save(tmp_path / "a.nii", array).rename(tmp_path / "plain.nii.gz")
+    save_nifti(tmp_path / "a.nii.gz", array).rename(tmp_path / "packed.nii")
+    save_nifti(tmp_path / "a.nii", array).rename(tmp_path / "plain.nii.gz")
     for name in ("packed.nii", "plain.nii.gz"):
         np.testing.assert_array_equal(read(tmp_path / name)[1], array)
     assert_checksum_is_checked(tmp_path / "packed.nii")
@@ -307,7 +238,7 @@ def test_another_format_gets_both_forms_and_nifti_units(tmp_path, affine, qform_
 
 @pytest.mark.parametrize("name", ["in.nii", "in.nii.gz"])
 def test_a_header_that_claims_terabytes_is_refused(tmp_path, name):
-    path = save(tmp_path / "made.nii", ramp(2, 3, 4))
+    path = save_nifti(tmp_path / "made.nii", ramp(2, 3, 4))
     patch(path, 42, "hhh", 30000, 30000, 30000)
     (tmp_path / name).write_bytes(gzip.compress(path.read_bytes()) if "gz" in name else path.read_bytes())
     with pytest.raises(InputError, match="promises"):

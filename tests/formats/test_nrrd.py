@@ -9,17 +9,19 @@ import SimpleITK as sitk
 
 from poolcli.errors import InputError
 from poolcli.planning.geometry import Geometry, Placement
-from tests.formats.harness import describe, read, write
-from tests.formats.test_nifti import (
+from tests.formats.harness import (
     OBLIQUE,
     assert_checksum_is_checked,
     assert_itk_overlays,
     assert_survives_mutation,
     corpus_entries,
+    describe,
     halve,
     ramp,
+    read,
+    save_nifti,
+    write,
 )
-from tests.formats.test_nifti import save as save_nifti
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -27,6 +27,12 @@ _STALE = re.compile(
     r"|_nc.*|_netcdf4.*|matlab_.*|file_(name|time|update_time)|hdf5_version|h5py_version",
     re.IGNORECASE,
 )
+# What a given value means or looks like, which a sum, norm or gradient does not share with its input.
+_VALUE_MEANING = re.compile(
+    r"add_offset|(scl_|rescale_?)inter(cept)?|_?fill_?value|missing_value|no_?data(_value)?|threshold"
+    r"|contrast_?limits|clim|v(min|max)|window_?(cent(er|re)|level|width)",
+    re.IGNORECASE,
+)
 _VOXEL_SIZE = re.compile(
     r"([xyz]_?)?(resolution|spacing|(voxel|pixel|element)_?(size|spacing|resolution)s?)(_?[xyz]|_[a-z]+)?",
     re.IGNORECASE,
@@ -101,6 +107,8 @@ def _still_true(attributes: Attributes, volume: Volume, dropped: list[str]) -> A
     kept = {}
     for key, value in attributes.items():
         if _REWRITTEN.fullmatch(key) or _STALE.fullmatch(key):
+            continue
+        if not volume.same_quantity and _VALUE_MEANING.fullmatch(key):
             continue
         is_size = _VOXEL_SIZE.fullmatch(key)
         if unmoved or not (is_size or _POSITION.fullmatch(key)):

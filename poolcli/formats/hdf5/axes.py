@@ -179,7 +179,11 @@ def _with_affine(volume: Volume, attributes: Attributes) -> Volume:
     spacings = [(geometry.placements[axis].spacing, oriented.placements[axis].spacing) for axis in spatial]
     if not spatial or not all(new for _, new in spacings):
         return volume
-    if not all(old is None or math.isclose(old, new or 0, rel_tol=1e-4) for old, new in spacings):
+    # Ours holds even so: a NIfTI's sform may be scaled against its voxel size, as after a registration.
+    is_ours = "axis_spacing" in attributes and text(attributes.get("affine_space")) == "RAS"
+    if not (
+        is_ours or all(old is None or math.isclose(old, new or 0, rel_tol=1e-4) for old, new in spacings)
+    ):
         return volume  # It is in some other unit, or was not updated with the voxel size.
     for axis in spatial:
         geometry = geometry.with_placement(axis, oriented.placements[axis])

@@ -211,8 +211,8 @@ def _extended_kind(native: fields.Native) -> bytes:
 
 def _section_records(kind: bytes, native: fields.Native, volume: Volume) -> bytes:
     """One record a section, such as its tilt angle. They hold only while the sections stay as they are."""
-    maps = [placement.index_map for placement in volume.geometry.placements]
-    if native.swapped or volume.shape[:-2] != native.shape[:-2] or set(maps[:-2]) - {IndexMap()}:
+    *sections, rows, columns = volume.geometry.placements
+    if native.swapped or volume.shape[:-2] != native.shape[:-2] or any(each.pooled for each in sections):
         return b""
     if kind == b"SERI" and fields.imod_fields(native.header)["nreal"] & _SERIALEM_PIECE_COORDINATES:
         return b""  # A montage's, in the old pixels.
@@ -226,6 +226,6 @@ def _section_records(kind: bytes, native: fields.Native, volume: Volume) -> byte
     records = np.frombuffer(content, record, count)
     if (records["Metadata size"] != record.itemsize).any():
         return b""
-    records["Pixel size X"] *= maps[-1].step
-    records["Pixel size Y"] *= maps[-2].step
+    records["Pixel size X"] *= columns.index_map.step
+    records["Pixel size Y"] *= rows.index_map.step
     return bytes(content)

@@ -24,7 +24,6 @@ from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header
 from poolcli.formats.nrrd.reading import SEGMENTATION_KEY
 from poolcli.formats.raw import RawSink
 from poolcli.planning.access import Access
-from poolcli.planning.geometry import IndexMap
 from poolcli.planning.volume import Volume
 
 _KINDS_OF_ANY_LENGTH = ("domain", "space", "time", "list", "vector", "???", "none")
@@ -124,11 +123,12 @@ def _inherit(old: Header, volume: Volume) -> Header:
     fields = copy.deepcopy(old.fields)
     for name in ("data file", "line skip", "byte skip"):
         fields.pop(name, None)
-    if old.fields["type"].lower() not in (volume.dtype.name, *TYPE_NAMES[volume.dtype.name]):
+    same_type = old.fields["type"].lower() in (volume.dtype.name, *TYPE_NAMES[volume.dtype.name])
+    if not (same_type and volume.same_quantity):
         fields.pop("old min", None)
         fields.pop("old max", None)
-    maps = [placement.index_map for placement in volume.geometry.placements]
-    pooled = np.array([moved != IndexMap() for moved in maps]) | (old.fields["sizes"] != volume.shape)
+    pooled = np.array([placement.pooled for placement in volume.geometry.placements])
+    pooled |= old.fields["sizes"] != volume.shape
     directed = np.zeros(volume.ndim, bool)
     if "space directions" in fields:
         directed = np.isfinite(fields["space directions"]).all(axis=1)

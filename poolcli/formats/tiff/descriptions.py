@@ -10,7 +10,6 @@ from typing import Any
 from poolcli.formats.tiff import tags
 from poolcli.formats.tiff.header import TiffHeader
 from poolcli.formats.tiff.storage import Tag
-from poolcli.planning.geometry import IndexMap
 from poolcli.planning.units import convert_length
 from poolcli.planning.volume import Volume
 
@@ -22,6 +21,7 @@ _REWRITTEN_NOTES = {
     *("shape", "axes", "truncated", "batch", "labels", "description", "channel_names", "stackaxis"),
     *("unit", "xunit", "yunit", "zunit", "spacing", "xspacing", "yspacing", "finterval", "tunit"),
     *("xorigin", "yorigin", "zorigin"),
+    *("min", "max", "mean", "median", "std", "sum", "range"),
 }
 _SIZE_WORDS = ("size", "spacing", "resolution", "scale", "increment", "position", "origin")
 
@@ -75,7 +75,7 @@ def imagej_tags(volume: Volume, axes: str, header: TiffHeader, calibration: dict
     }
     images = math.prod(counts.values())
     old = header.notes if header.kind in ("imagej", "mmstack") else {}
-    same_values = volume.dtype.name == header.dtype
+    same_values = volume.same_quantity and volume.dtype.name == header.dtype
     notes: dict[str, Any] = {"ImageJ": "1.11a", "images": images, **counts}
     if "channels" in counts or len(counts) > 1:
         notes["hyperstack"] = True
@@ -93,7 +93,7 @@ def imagej_tags(volume: Volume, axes: str, header: TiffHeader, calibration: dict
     )
 
     unmoved = [
-        placement.index_map == IndexMap()
+        not placement.pooled
         for letter, placement in zip(axes, volume.geometry.placements, strict=True)
         if letter in "TZC"
     ]
@@ -128,7 +128,7 @@ def _imagej_extra_tags(extras: dict[str, Any]) -> list[Tag]:
 
 
 def colour_tags(volume: Volume, samples: int, header: TiffHeader, *, rgb: bool, imagej: bool) -> list[Tag]:
-    same_values = volume.dtype.name == header.dtype
+    same_values = volume.same_quantity and volume.dtype.name == header.dtype
     photometric, base, found = tags.BLACK_IS_ZERO, 1, []
     if rgb:
         photometric, base = tags.RGB, 3

@@ -56,8 +56,9 @@ def ome_tags(volume: Volume, axes: str, header: TiffHeader) -> list[Tag]:
             "TimeIncrement": str(float(step)),
             "TimeIncrementUnit": _UNITS.get(time_unit, time_unit),
         }
+    mixed = "C" in axes and volume.geometry.placements[axes.index("C")].pooled
     for channel in range(sizes["C"]):
-        kept = dict(header.channels[channel]) if len(header.channels) == sizes["C"] else {}
+        kept = dict(header.channels[channel]) if len(header.channels) == sizes["C"] and not mixed else {}
         if len(volume.channel_names) == sizes["C"] and volume.channel_names[channel]:
             kept["Name"] = volume.channel_names[channel]
         SubElement(pixels, "Channel", kept, ID=f"Channel:0:{channel}", SamplesPerPixel=str(sizes["S"]))
