@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import re
 import string
 import threading
 from collections.abc import Callable, Sequence
@@ -30,10 +32,10 @@ class Task(NamedTuple):
 
 
 def parse_path_list(content: bytes) -> list[str]:
-    """One path a line. Bytes that are not UTF-8 pass through, since file names need not be."""
+    """One path a line, or as from `find -print0`. Bytes that are not UTF-8 pass through, as in file names."""
     is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = content.decode("utf-16", "replace") if is_utf16 else os.fsdecode(content)
-    lines = (line.removeprefix("\ufeff") for line in text.replace("\r", "\n").split("\n"))
+    lines = (line.removeprefix("\ufeff") for line in re.split("[\r\n\0]", text))
     return [_as_meant(line) for line in lines if line.strip()]
 
 
@@ -48,8 +50,10 @@ def _as_meant(line: str) -> str:
 def _output_name(template: str, spelled: str) -> str:
     path = Path(os.path.abspath(registry.split_dataset(spelled)[0]))
     length = len(registry.known_suffix(path.name))
-    if not length and path.is_dir():
-        stem, suffix = path.name, ".zarr" if registry.is_zarr_store(path) else registry.FOLDER
+    if not length and os.path.isdir(path):
+        stem, suffix = path.name, registry.FOLDER
+        with contextlib.suppress(OSError):  # A folder that cannot be read fails in its own turn.
+            suffix = ".zarr" if registry.is_zarr_store(path) else suffix
     else:
         split = len(path.name) - (length or len(path.suffix))
         stem, suffix = path.name[:split], path.name[split:]
@@ -71,39 +75,62 @@ def name_outputs(inputs: Sequence[str], folder: str, template: str) -> list[Task
         Task(spelled, os.path.join(folder, _output_name(template, spelled).lstrip("/"))) for spelled in inputs
     ]
     _refuse_clashes(tasks)
+    _refuse_inputs(tasks)
     return tasks
 
 
-def _claimed_name(output: str) -> str:
+def _file(spelled: str | None) -> Path:
+    return Path(registry.split_dataset(str(spelled))[0])
+
+
+def _claimed_name(output: Path) -> str:
     """The same for outputs that would share a file, such as a pair's .hdr and .img."""
-    path = os.path.realpath(registry.split_dataset(output)[0])
-    suffix = registry.known_suffix(path)
-    return (
-        path[: -len(suffix)] + suffix.replace(".img", ".hdr") if suffix.startswith((".img", ".hdr")) else path
-    )
+    return os.path.realpath(guards.last_revealed(output))
 
 
 def _refuse_clashes(tasks: Sequence[Task]) -> None:
     claimed: dict[str, str] = {}
     for task in tasks:
-        name = _claimed_name(str(task.output))
+        name = _claimed_name(_file(task.output))
+        if claimed.get(name) == task.input:
+            raise UsageError(
+                f"{task.input} is given twice, and would be written twice to {task.output}. Give it once."
+            )
         if name in claimed:
             raise UsageError(
                 f"{claimed[name]} and {task.input} would both be written to {task.output}. "
                 "Tell them apart with --out-name, as in '{parent}_{stem}{suffix}'."
             )
         claimed[name] = task.input
-    inputs = {
-        guards.identity(Path(name)): task.input
-        for task in tasks
-        for name in (registry.split_dataset(task.input)[0], _claimed_name(task.input))
+
+
+def _refuse_inputs(tasks: Sequence[Task]) -> None:
+    """A job guards its own input. This guards each from the other jobs, whose turn may come first."""
+    outputs = {
+        found: path for task in tasks for path in _halves(task.output) if (found := guards.identity(path))
     }
-    for name in claimed:
-        if (found := guards.identity(Path(name))) and found in inputs:
-            raise OutputError(
-                name,
-                f"it is the input {inputs[found]}, which is never overwritten. Choose another --out-dir.",
-            )
+    holders = {guards.identity(path.parent): path for path in outputs.values() if os.path.isfile(path)}
+    has_folders = any(map(os.path.isdir, outputs.values()))
+    for task in tasks if outputs else ():
+        for source in _halves(task.input):
+            if (found := guards.identity(source)) is None:
+                continue
+            above = guards.folders_above(source) if has_folders else ()
+            relations = [("is", outputs.get(found)), *(("holds", outputs.get(each)) for each in above)]
+            if (inside := holders.get(found)) and inside.name.lower().endswith((".tif", ".tiff")):
+                relations.append(("is a slice of", inside))
+            for relation, output in relations:
+                if output:
+                    raise OutputError(
+                        output,
+                        f"it {relation} the input {task.input}, which is never overwritten. "
+                        "Choose another --out-dir.",
+                    )
+
+
+def _halves(spelled: str | None) -> set[Path]:
+    path = _file(spelled)
+    return {path, guards.last_revealed(path)}
 
 
 class Batch:
@@ -128,7 +155,7 @@ class Batch:
         check_interrupt()
         try:
             if task.output and not order.explain:
-                parent = Path(registry.split_dataset(task.output)[0]).parent
+                parent = _file(task.output).parent
                 with registry.writing(parent):
                     parent.mkdir(parents=True, exist_ok=True)
             return run_files([task.input], task.output, order, self._progress)
@@ -170,7 +197,7 @@ class Batch:
 
 
 def _is_small(spelled: str) -> bool:
-    path = Path(registry.split_dataset(spelled)[0])
+    path = _file(spelled)
     try:
         return path.is_file() and path.stat().st_size <= _SMALL_FILE_BYTES
     except OSError:

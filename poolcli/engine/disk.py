@@ -7,12 +7,17 @@ import ctypes
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 _CURRENT_FOLDER = -100
 _NO_REPLACE, _EXCHANGE = 1, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+_UNLIMITED = 2**63
+
+LONGEST_TURN_SECONDS = 5.0
+"""A turn that lasts longer is that of a run which was killed."""
 
 
 @contextlib.contextmanager
@@ -63,15 +68,22 @@ def exchange(source: Path, target: Path) -> bool:
 
 
 def move_unless_taken(source: Path, target: Path) -> None:
-    """Rename, or raise FileExistsError."""
-    if _rename(source, target, _NO_REPLACE):
-        return
-    try:
-        os.link(source, target)
-    except OSError:  # It exists, it is a folder, or the file system has no links.
-        if os.path.lexists(target):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST)) from None
-        source.rename(target)
+    """Rename, or raise FileExistsError. A folder may take the place of an empty one."""
+    taken = FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+    if source.is_dir():
+        try:
+            source.rename(target)
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.ENOTDIR):
+                raise taken from None
+            raise
+    elif not _rename(source, target, _NO_REPLACE):
+        try:
+            os.link(source, target)
+        except OSError:  # It exists, or the file system has no links.
+            if os.path.lexists(target):
+                raise taken from None
+            source.rename(target)
 
 
 def try_lock(descriptor: int) -> bool | None:
@@ -86,16 +98,29 @@ def try_lock(descriptor: int) -> bool | None:
 
 
 @contextlib.contextmanager
-def folder_lock(folder: Path) -> Iterator[None]:
-    """Wait for other runs' turn at a folder, where the file system allows."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            fcntl.flock(stack.enter_context(opened(folder)), fcntl.LOCK_EX)
+def turn(marker: Path) -> Iterator[None]:
+    """Keep other runs out for a few renames. Making a folder is atomic on every file system, unlike a lock."""
+    deadline = time.monotonic() + LONGEST_TURN_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            marker.mkdir()
+        except FileExistsError:
+            time.sleep(0.005)
+            continue
+        except OSError:
+            pass  # A full disk must not keep an earlier output from being put back.
+        break
+    try:
         yield
+    finally:
+        with contextlib.suppress(OSError):
+            marker.rmdir()
 
 
 def free_bytes(folder: Path) -> int:
-    existing = next(parent for parent in (folder.absolute(), *folder.absolute().parents) if parent.exists())
-    usage = os.statvfs(existing)
-    # Some network and user-space file systems report no size at all.
-    return usage.f_bavail * usage.f_frsize if usage.f_blocks else 2**63
+    for existing in (folder.absolute(), *folder.absolute().parents):
+        with contextlib.suppress(OSError, ValueError):
+            usage = os.statvfs(existing)
+            # Some network and user-space file systems report no size at all.
+            return usage.f_bavail * usage.f_frsize if usage.f_blocks else _UNLIMITED
+    return _UNLIMITED

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from poolcli.engine import disk, guards
+from poolcli.engine import disk, guards, workspace
 from poolcli.engine.jobs import Destination, Input, Job, Pyramid, plan_job
 from poolcli.engine.report import Report, bare_report, describe_volume, make_report
 from poolcli.engine.settings import Settings, take_settings
@@ -98,7 +99,7 @@ def run_files(
     """`inputs` is one file, or X and DZDY for a gradient."""
     settings, destination = order.settings, order.destination(output)
     if destination:
-        guards.refuse_inputs([destination.path], [Path(registry.split_dataset(name)[0]) for name in inputs])
+        _prepare(destination, [Path(registry.split_dataset(name)[0]) for name in inputs], order)
         if settings.skip_existing and guards.is_finished(destination.path):
             return order.bare_report(inputs[0], output, "skipped")
     with contextlib.ExitStack() as stack, _naming(inputs[0]):
@@ -122,10 +123,20 @@ def run_files(
         return make_report(job, "written")
 
 
+def _prepare(destination: Destination, inputs: list[Path], order: Order) -> None:
+    """What needs only names, and so also happens for a run that is skipped or refused."""
+    last = guards.last_revealed(destination.path)
+    if "\0" in str(last):
+        raise OutputError(last, "a file name cannot hold a NUL character. Choose another.")
+    guards.refuse_inputs({destination.path, last}, {*inputs, *map(guards.last_revealed, inputs)})
+    if not order.explain:
+        workspace.sweep(last)
+
+
 def _check(job: Job) -> None:
     output = job.outputs[-1]
     guards.refuse_inputs(guards.output_paths(output), job.input_files)
-    if not output.path.parent.is_dir():
+    if not os.path.isdir(output.path.parent):
         raise OutputError(output.path, f"the folder {output.path.parent} does not exist. Create it first.")
     with registry.writing(output.path):
         guards.check_vacant(output, force=job.settings.force)
@@ -138,7 +149,8 @@ def _explained(job: Job) -> Report:
     if job.outputs:
         guards.refuse_inputs(guards.output_paths(job.outputs[-1]), job.input_files)
         try:
-            guards.check_vacant(job.outputs[-1], force=job.settings.force)
+            with registry.writing(job.outputs[-1].path):
+                guards.check_vacant(job.outputs[-1], force=job.settings.force)
             guards.check_room(job.outputs[-1].path, job.disk_bytes)
         except OutputError as error:
             report["warnings"].append(f"The run would be refused. {error}")

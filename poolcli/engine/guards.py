@@ -28,29 +28,42 @@ def output_paths(output: OutputFile) -> list[Path]:
     return [output.path.parent / name for name in output.layout.files]
 
 
+def last_revealed(path: Path) -> Path:
+    """The file whose presence shows that an output is whole. A NIfTI pair may be named by its other half."""
+    if not path.name.lower().endswith((".img", ".img.gz")):
+        return path
+    from poolcli.formats.nifti.pairs import half_name
+
+    return path.with_name(half_name(path.name, "hdr"))
+
+
+def folders_above(path: Path) -> set[Identity]:
+    """Those that hold the name, and those that hold what it links to."""
+    parent = Path(os.path.realpath(path.parent))
+    folders = {parent, *parent.parents, *Path(os.path.realpath(path)).parents}
+    return {found for folder in folders if (found := identity(folder))}
+
+
 def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    inputs = list(inputs)
+    known = {source: found for source in inputs if (found := identity(source))}
+    stores = [source for source in known if _is_store(source)]
     for output in outputs:
-        own = identity(output)
-        enclosing = (
-            {identity(parent) for parent in output.resolve().parents}
-            if any(map(_is_store, inputs[:1]))
-            else ()
-        )
-        for source in inputs if own or enclosing else ():
-            holders = source.resolve().parents if output.is_dir() else ()
-            if own and own in map(identity, (source, *holders)):
-                relation = "is" if own == identity(source) else "holds"
+        own, is_folder = identity(output), os.path.isdir(output)
+        for source, found in known.items() if own else ():
+            if own == found or (is_folder and own in folders_above(source)):
+                relation = "is" if own == found else "holds"
                 raise OutputError(
                     output,
                     f"it {relation} the input {source}, which is never overwritten. Choose another name.",
                 )
-            if identity(source) in enclosing and _is_store(source):
-                raise OutputError(output, f"it lies inside the input {source}. Write it somewhere else.")
+        for store in stores:
+            if known[store] in folders_above(output):
+                raise OutputError(output, f"it lies inside the input {store}. Write it somewhere else.")
 
 
 def _is_store(path: Path) -> bool:
-    return path.is_dir() and registry.is_zarr_store(path)
+    with registry.reading(path):
+        return path.is_dir() and registry.is_zarr_store(path)
 
 
 class OutputExists(OutputError):
@@ -64,12 +77,13 @@ class OutputExists(OutputError):
 
 def is_finished(path: Path) -> bool:
     """Whether --skip-existing may take `path` for an output. Outputs appear whole, so existing is enough."""
-    return path.exists() and not _is_empty_folder(path)
+    with registry.writing(path):
+        return os.path.exists(last_revealed(path)) and not _is_empty_folder(path)
 
 
 def check_preview(path: Path, inputs: Iterable[Path], *, force: bool) -> None:
     refuse_inputs([path], inputs)
-    if not path.parent.is_dir() or path.is_dir():
+    if not os.path.isdir(path.parent) or os.path.isdir(path):
         raise OutputError(path, "it is a folder, or its folder does not exist. Choose another --preview.")
     if os.path.lexists(path) and not force:
         raise OutputError(path, "it exists. Give --force to replace it, or choose another --preview.")
@@ -80,7 +94,7 @@ def check_vacant(output: OutputFile, *, force: bool) -> bool:
     taken = [path for path in output_paths(output) if os.path.lexists(path)]
     writes_folder = output.is_shared or registry.FOLDER in registry.BY_NAME[output.format_name].suffixes
     if not taken or (writes_folder and _is_empty_folder(taken[0])):
-        return bool(taken)
+        return False
     if not force:
         raise OutputExists(taken[-1])
     check = getattr(registry.BY_NAME[output.format_name].module, "check_replaceable", None)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import json
 import os
 import shutil
 import zlib
@@ -16,11 +17,15 @@ from pathlib import Path
 
 from poolcli.engine import disk
 from poolcli.engine.endpoints import PENDING
+from poolcli.engine.ownership import LOCK, Ownership
 from poolcli.errors import OutputError
 
-_SLOTS = [*map(str, range(16)), "resume"]
-_LOCK = "lock"
+_SLOTS = tuple(map(str, range(16)))
+_RESUMABLE_SLOT = "resume"
+_TURN = "turn"
 _REPLACED = "replaced"
+_INTENT = "revealing"
+"""Lists the files of a commit that takes several steps, so that any run can undo it."""
 _LONGEST_STEM = 200
 
 
@@ -30,130 +35,160 @@ class Workspace:
         self._output = output
         self._parent = output.parent.absolute()
         self._names = names
+        self._prefix = _prefix(self._parent / names[-1])
         self._resumable = resumable
-        self._lock: int | None = None
-        self._committed = False
-        self.folder = self._slot(_SLOTS[-1])
-
-    def _slot(self, slot: str) -> Path:
-        stem = os.fsencode(self._names[-1])
-        if len(stem) > _LONGEST_STEM:
-            stem = b"%08x" % zlib.crc32(stem)
-        return self._parent / f".{os.fsdecode(stem)}.poolcli-{slot}"
+        self._ownership: Ownership | None = None
+        self._is_unclaimed = self._committed = False
+        self.folder = Path(self._prefix + _RESUMABLE_SLOT)
 
     def open(self) -> None:
-        for slot in _SLOTS[: -1 if self._resumable else None]:
-            self._sweep(self._slot(slot))
-        for slot in _SLOTS[-1:] if self._resumable else _SLOTS[:-1]:
-            self.folder = self._slot(slot)
+        _sweep(self._prefix, _SLOTS if self._resumable else (*_SLOTS, _RESUMABLE_SLOT))
+        for slot in (_RESUMABLE_SLOT,) if self._resumable else _SLOTS:
+            self.folder = Path(self._prefix + slot)
             if self._take():
-                self._restore(self.folder)
+                _undo_commit(self.folder, self._prefix)
                 (self.folder / PENDING).mkdir(exist_ok=True)
                 return
-        raise OutputError(self._output, "other runs are writing it. Wait for them, or choose another name.")
+        raise OutputError(
+            self._output, f"other runs are writing it. Wait for them or, if none is, remove {self._prefix}*."
+        )
 
     def _take(self) -> bool:
         try:
             self.folder.mkdir()
+            self._is_unclaimed = True
         except FileExistsError:
-            if not self._resumable:
+            if not self._resumable or self.folder.is_symlink():
                 return False
-        self._lock, _ = _acquire(self.folder)
-        return self._lock is not None
-
-    def _sweep(self, folder: Path) -> None:
-        if folder.is_dir() and not folder.is_symlink():
-            with contextlib.suppress(OSError):
-                lock, is_certain = _acquire(folder)
-                if lock is not None:
-                    self._release(folder, lock, remove=is_certain)
-
-    def _restore(self, folder: Path) -> None:
-        """Put back an earlier output that was set aside by a commit which never finished."""
-        aside = folder / _REPLACED
-        if aside.is_dir() and os.path.lexists(folder / PENDING / self._names[-1]):
-            is_untouched = not os.path.lexists(self._parent / self._names[-1])
-            for name in self._names:
-                if is_untouched and os.path.lexists(aside / name):
-                    os.replace(aside / name, self._parent / name)
-
-    def _release(self, folder: Path, lock: int, *, remove: bool) -> None:
-        try:
-            if remove:
-                self._restore(folder)
-                # The lock goes last, or another run could move in while this one is still deleting.
-                for entry in folder.iterdir():
-                    if entry.name != _LOCK:
-                        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-                (folder / _LOCK).unlink()
-        finally:
-            os.close(lock)
-        if remove:
-            folder.rmdir()
+        self._ownership = Ownership.take(self.folder, if_unsure=True)
+        self._is_unclaimed = False
+        return self._ownership is not None
 
     def close(self, *, keep: bool = False) -> None:
         """With `keep`, what is unfinished stays for a later run."""
-        lock, self._lock = self._lock, None
+        try:
+            self._tidy(keep)
+        except KeyboardInterrupt:
+            self._tidy(keep)
+            raise
+        finally:
+            if self._ownership:
+                self._ownership.release()
+            # One that is in use is never empty. On NFS, neither is one whose removed lock is still open.
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+
+    def _tidy(self, keep: bool) -> None:
         with contextlib.suppress(OSError):
-            if lock is not None:
-                self._release(self.folder, lock, remove=self._committed or not keep)
-            else:
-                self.folder.rmdir()  # Made but not yet locked. One that is in use is never empty.
+            # An interrupt may have come between making the folder and holding its lock.
+            if not (self._ownership or keep or self.folder.is_symlink()):
+                self._ownership = Ownership.take(self.folder, if_unsure=self._is_unclaimed)
+            if self._ownership and self._ownership.holds():
+                if not self._committed:
+                    _undo_commit(self.folder, self._prefix)
+                if self._committed or not keep:
+                    _empty(self.folder)
 
     def commit(self, *, replace: bool) -> None:
         """Reveal the output. Without `replace`, raises FileExistsError if its name has been taken."""
         moves = [(self.folder / PENDING / name, self._parent / name) for name in self._names]
-        replacing = replace and any(os.path.lexists(final) for _, final in moves)
-        if replacing:
+        if replace:
             for pending, _ in moves:
                 disk.flush_tree(pending)
-        with disk.folder_lock(self._parent) if len(moves) > 1 else contextlib.nullcontext():
-            if replace:
-                self._replace(moves)
-            else:
-                _reveal(moves)
+        if not (self._ownership and self._ownership.holds()):
+            # Where locks do not reach other machines, a run there takes a live workspace for a leftover.
+            raise OutputError(self._output, "its temporary folder was removed meanwhile. Run it again.")
+        if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
+            self._move_in_steps(moves, replace=replace)
         self._committed = True
-        if replacing:
+        if replace:
             with contextlib.suppress(OSError):
                 disk.flush(self._parent)
 
-    def _replace(self, moves: list[tuple[Path, Path]]) -> None:
-        pending, final = moves[0]
-        if len(moves) == 1 and not pending.is_dir():
-            os.replace(pending, final)
-        elif len(moves) > 1 or not (os.path.lexists(final) and disk.exchange(pending, final)):
+    def _move_in_steps(self, moves: list[tuple[Path, Path]], *, replace: bool) -> None:
+        (self.folder / _REPLACED).mkdir(exist_ok=True)
+        intent = {pending.name: _stamp(pending) for pending, _ in moves}
+        (self.folder / _INTENT).write_text(json.dumps(intent))
+        if replace:
+            disk.flush(self.folder / _INTENT)
+        with disk.turn(Path(self._prefix + _TURN)):
             # The old header goes first, so that it never describes the new data.
-            (self.folder / _REPLACED).mkdir(exist_ok=True)
             for _, final in reversed(moves):
                 if os.path.lexists(final):
+                    if not replace:
+                        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
                     final.rename(self.folder / _REPLACED / final.name)
-            _reveal(moves)
+            for pending, final in moves:
+                disk.move_unless_taken(pending, final)
 
 
-def _reveal(moves: list[tuple[Path, Path]]) -> None:
-    if any(os.path.lexists(final) for _, final in moves):
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+def sweep(last_file: Path) -> None:
+    """Clear up after killed runs, given an output's last file. What --resume can use stays."""
+    _sweep(_prefix(last_file), _SLOTS)
+
+
+def _prefix(last_file: Path) -> str:
+    stem = os.fsencode(last_file.name)
+    if len(stem) > _LONGEST_STEM:
+        stem = b"%08x" % zlib.crc32(stem)
+    return os.path.join(last_file.parent, f".{os.fsdecode(stem)}.poolcli-")
+
+
+def _sweep(prefix: str, slots: Sequence[str]) -> None:
+    for name in (prefix + slot for slot in slots):
+        if os.path.isdir(name) and not os.path.islink(name):
+            with contextlib.suppress(OSError):
+                if ownership := Ownership.take(folder := Path(name)):
+                    try:
+                        _undo_commit(folder, prefix)
+                        _empty(folder)
+                    finally:
+                        ownership.release()
+                    folder.rmdir()
+
+
+def _empty(folder: Path) -> None:
+    # The lock goes last, or another run could move in while this one is still deleting.
+    # Files go first, so that a journal never outlives the chunks that it lists.
+    for entry in sorted(folder.iterdir(), key=Path.is_dir):
+        if entry.name != LOCK:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    (folder / LOCK).unlink()
+
+
+def _move_at_once(pending: Path, final: Path, *, replace: bool) -> bool:
+    """False if it takes several steps."""
+    if not (replace and os.path.lexists(final)):
+        disk.move_unless_taken(pending, final)
+    elif pending.is_dir():
+        return disk.exchange(pending, final)
+    else:
+        os.replace(pending, final)
+    return True
+
+
+def _stamp(path: Path) -> list[int] | None:
+    """What tells a file from another of its name, and survives a rename."""
     try:
-        for pending, final in moves:
-            disk.move_unless_taken(pending, final)
-    except BaseException:
-        if os.path.lexists(moves[-1][0]):
-            for pending, final in moves[:-1]:
-                if not os.path.lexists(pending):
-                    final.rename(pending)
-        raise
-
-
-def _acquire(folder: Path) -> tuple[int | None, bool]:
-    """The descriptor that holds a workspace's lock, unless it is in use; and whether locks work here."""
-    try:
-        lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        status = path.lstat()
     except FileNotFoundError:
-        return None, True
-    taken = disk.try_lock(lock)
-    with contextlib.suppress(FileNotFoundError):
-        # Whoever held it before may have removed it since it was opened.
-        if taken is not False and os.path.samestat(os.fstat(lock), (folder / _LOCK).stat()):
-            return lock, taken is True
-    os.close(lock)
-    return None, True
+        return None
+    return [status.st_ino, status.st_size, status.st_mtime_ns]
+
+
+def _undo_commit(folder: Path, prefix: str) -> None:
+    """If a commit stopped before its last file, withdraw the others and put back what it set aside."""
+    try:
+        intent = json.loads((folder / _INTENT).read_bytes())
+    except (FileNotFoundError, ValueError):  # Nothing moves before it is whole.
+        return
+    names = [os.path.basename(name) for name in intent]
+    with disk.turn(Path(prefix + _TURN)):
+        if os.path.lexists(folder / PENDING / names[-1]) and not os.path.lexists(folder.parent / names[-1]):
+            for name, stamp in zip(names, intent.values(), strict=True):
+                final = folder.parent / name
+                if _stamp(final) == stamp:
+                    final.unlink()
+                if os.path.lexists(folder / _REPLACED / name):
+                    os.replace(folder / _REPLACED / name, final)
+    (folder / _INTENT).unlink()
