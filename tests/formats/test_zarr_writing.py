@@ -201,9 +201,14 @@ def test_display_settings_and_attributes_are_kept(tmp_path, stained):
     assert set(zarr.open_group(tmp_path / "b.zarr", mode="r").attrs) == {"ome", "specimen"}
 
 
-def test_another_type_resets_the_display_range(tmp_path, stained):
-    ome, _ = rewrite(tmp_path / "a.zarr", tmp_path, lambda volume: replace(volume, dtype=np.dtype("u4")))
-    assert ome["omero"]["channels"][0]["window"]["end"] == 2**32 - 1
+@pytest.mark.parametrize(
+    ("dtype", "same_quantity", "end"),
+    [("f4", True, 4000), ("u4", False, 2**32 - 1), ("u2", False, 2**16 - 1)],
+)
+def test_only_another_quantity_resets_the_display_range(tmp_path, stained, dtype, same_quantity, end):
+    changes = {"dtype": np.dtype(dtype), "same_quantity": same_quantity}
+    ome, _ = rewrite(tmp_path / "a.zarr", tmp_path, lambda volume: replace(volume, **changes))
+    assert ome["omero"]["channels"][0]["window"]["end"] == end
 
 
 def test_mixed_channels_lose_their_settings(tmp_path, stained):

@@ -55,8 +55,7 @@ def omero(given: Volume, stored: Volume, header: ZarrHeader | None) -> Json | No
         colour = str(channel.get("color")).removeprefix("#")
         if not re.fullmatch("[0-9A-Fa-f]{6}", colour):
             colour = "FFFFFF" if count == 1 else _CHANNEL_COLOURS[index % len(_CHANNEL_COLOURS)]
-        # Another type means other values, as after a sum.
-        window = channel.get("window") if header and header.dtype == stored.dtype.name else None
+        window = channel.get("window") if given.same_quantity else None
         channels.append(channel | {"color": colour, "window": _window(window, stored.dtype)})
     if not (header and old):
         return {"channels": channels, "rdefs": {"model": "color" if count > 1 else "greyscale"}}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -251,11 +252,30 @@ class ZarrSink(Sink):
         chunks, shards = self._plan.grid
         try:
             for batch, part in batches(region, shards or chunks, block):
-                # This spares a copy. With the cache off, nothing reads the block once the write is done.
-                self._array[batch].write(part, can_reference_source_data_indefinitely=True).result()
+                try:
+                    self._write(batch, part)
+                except ValueError as error:
+                    raise_os_error(error, self._path)
+                    # tensorstore reads a chunk at the edge before replacing it, and a crash may have torn it.
+                    self._remove(batch)
+                    self._write(batch, part)
         except ValueError as error:
             raise_os_error(error, self._path)
             raise OSError(cause_of(error)) from error
+
+    def _write(self, region: Region, block: np.ndarray) -> None:
+        # This spares a copy. With the cache off, nothing reads the block once the write is done.
+        self._array[region].write(block, can_reference_source_data_indefinitely=True).result()
+
+    def _remove(self, region: Region) -> None:
+        """Delete the files of a region, which is made of whole ones."""
+        chunks, shards = self._plan.grid
+        folder = self._path / self._plan.name / ("c" if self._plan.zarr_format == 3 else "")
+        spans = zip(region, shards or chunks, strict=True)
+        for key in itertools.product(
+            *(range(part.start // size, -(-part.stop // size)) for part, size in spans)
+        ):
+            folder.joinpath(*map(str, key)).unlink(missing_ok=True)
 
     def finish(self) -> None:
         if self._plan.group_files:
