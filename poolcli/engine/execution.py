@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from poolcli.engine import guards
-from poolcli.engine.endpoints import InputFile, Readable, Spool
+from poolcli.engine.endpoints import PENDING, InputFile, Readable, Spool
 from poolcli.engine.jobs import Job, plan_job
-from poolcli.engine.journal import Journal, NoJournal, describe_inputs, read_head, refusal
+from poolcli.engine.journal import Journal, NoJournal, make_head, read_head, refusal
 from poolcli.engine.pipeline import LocalSupplier, Pipeline, Supplier
 from poolcli.engine.stages import Stage
 from poolcli.engine.threads import check_interrupt
 from poolcli.engine.workspace import Workspace
 from poolcli.formats.base import Sink, Source
 from poolcli.formats.registry import reading, writing
+from poolcli.planning.values import PerAxis
 
 if TYPE_CHECKING:
     from poolcli.engine.cluster import Cluster
@@ -37,42 +37,70 @@ def execute(job: Job, progress: Progress) -> None:
 
             cluster = stack.enter_context(contextlib.closing(Cluster(settings.scheduler)))
             cluster.check_workers()
-        stack.callback(workspace.close, keep=settings.resume)
+        keeps_work = settings.resume
+        stack.callback(lambda: workspace.close(keep=keeps_work))
         with writing(output.path):
             workspace.open()
             journal = NoJournal()
             if settings.resume:
                 job, journal = _resumed(job, workspace.folder)
         try:
+            if cluster:
+                cluster.check_paths(job.stages, workspace.folder)
             if not journal.done(0):
                 guards.check_room(output.path, job.disk_bytes)
             _Run(job, workspace.folder, journal, cluster, progress).run()
+            check_interrupt()
+            with writing(output.path):
+                replaces = guards.check_vacant(output, force=settings.force)
+                if replaces:
+                    journal.record_reveal(workspace.folder / PENDING / output.path.name)
         except BaseException:
-            journal.close(flush=True)
+            # An empty journal would only refuse the corrected command.
+            keeps_work = any(map(journal.done, range(len(job.stages))))
+            journal.close(flush=keeps_work)
             raise
         journal.close(flush=False)
-        check_interrupt()
         with writing(output.path):
             try:
-                workspace.commit(replace=guards.check_vacant(output, force=settings.force))
+                workspace.commit(replace=replaces)
             except FileExistsError:
                 raise guards.OutputExists(output.path) from None
 
 
-def _options(job: Job) -> dict[str, Any]:
-    """All that shapes the output or its blocks, as text."""
-    request, settings = job.request, job.settings
-    options = {field.name: getattr(request, field.name) for field in dataclasses.fields(request)}
+def _options(job: Job) -> dict[str, str]:
+    """All that shapes the output or its blocks, by its flag. The journal holds it, so its text must not change."""
+    request, settings, pyramid = job.request, job.settings, job.pyramid
+    by_flag = ("stride", "dilation", "ceil", "count_pad", "axes", "channel_axis", "dims", "spacing", "unit")
+    options = {
+        name.replace("_", "-"): getattr(request, name) for name in (*by_flag, "dtype", "ignore", "preset")
+    }
     options |= {name: getattr(settings, name) for name in ("device", "compress", "chunks", "shards", "ngff")}
     options |= {
         "method": request.method.name,
-        "sizes": (request.form, request.sizes.letters, request.sizes.values),
-        "dataset": [each.file.pick for each in job.inputs],
-        "levels": job.pyramid,
+        request.form: "automatic" if pyramid and pyramid.automatic_factor else request.sizes,
+        "padding": request.padding,
+        "power": request.power if request.method.name == "lp" else None,
+        "percent": request.percent if request.method.name == "percentile" else None,
+        "nan": request.omit_nan and "omit",
+        "tie-order": request.fortran_ties and "f",
+        "dataset": ",".join(each.file.pick or "" for each in job.inputs).rstrip(",") or None,
+        "levels": pyramid and (pyramid.levels or "automatic"),
         "memory": settings.budget.memory,
         "scheduler": settings.budget.on_cluster,
     }
-    return {name: str(value) for name, value in options.items()}
+    return {
+        f"--{name}": _text(value)
+        for name, value in options.items()
+        if value is not None and value is not False
+    }
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, PerAxis):
+        return "on" if value is True else str(value)
+    names = [f"{letter}=" for letter in value.letters] if value.letters else [""] * len(value.values)
+    return ",".join(f"{name}{each}" for name, each in zip(names, value.values, strict=True))
 
 
 def _grids(job: Job) -> list[list[list[int]]]:
@@ -81,28 +109,48 @@ def _grids(job: Job) -> list[list[list[int]]]:
 
 
 def _resumed(job: Job, folder: Path) -> tuple[Job, Journal]:
-    """The job as it was first planned, since another machine's threads or free disk would give other blocks."""
-    path, budget = job.outputs[-1].path, job.settings.budget
-    head = read_head(folder, path, _options(job), job.input_files)
-    if head is None:
-        planned_for = {
-            "threads": budget.threads,
-            "spool_room": budget.spool_room,
-            "allowance": budget.allowance,
-        }
-        head = {"options": _options(job), "inputs": describe_inputs(job.input_files), "grids": _grids(job)}
-        return job, Journal(folder, head | {"planned_for": planned_for})
+    path = job.outputs[-1].path
+    if head := read_head(folder, path, _options(job), job.input_files):
+        begun = _as_first_planned(job, head)
+        journal, store = Journal(folder, None), folder / PENDING / path.name
+        has_written = any(journal.done(at) for at, stage in enumerate(begun.stages) if stage.sink.is_shared)
+        if not (journal.has_left(store) or (has_written and not store.exists())):
+            _forget_lost_spools(begun.stages, journal, folder)
+            return begun, journal
+        journal.close(flush=False)
+    return job, Journal(folder, make_head(_options(job), job.input_files, _grids(job), job.settings.budget))
+
+
+def _as_first_planned(job: Job, head: dict[str, Any]) -> Job:
+    """Another machine's threads or free disk would give other blocks."""
+    budget = job.settings.budget
     settings = replace(job.settings, budget=replace(budget, **head["planned_for"]))
     job = plan_job(job.inputs, job.destination, job.request, settings, job.pyramid)
     if _grids(job) != head["grids"]:
-        raise refusal(path, "it was begun with other blocks, by another version of poolcli")
+        raise refusal(job.outputs[-1].path, "it was begun with other blocks, by another version of poolcli")
     job.stages = [
         replace(
             stage, schedule=stage.schedule._replace(in_flight=min(stage.schedule.in_flight, budget.threads))
         )
         for stage in job.stages
     ]
-    return job, Journal(folder, None)
+    return job
+
+
+def _forget_lost_spools(stages: list[Stage], journal: Journal, folder: Path) -> None:
+    """A spool is removed once it has been read, and a reboot can lose the lines which say that it was."""
+    needed: list[Readable] = []
+    for index, stage in reversed(list(enumerate(stages))):
+        spool = stage.sink
+        if (
+            spool in needed
+            and isinstance(spool, Spool)
+            and journal.done(index)
+            and not (folder / spool.name).exists()
+        ):
+            journal.forget(index)
+        if not journal.is_closed(index):
+            needed += stage.sources
 
 
 @dataclass
@@ -135,9 +183,7 @@ class _Run:
     def _supplier(self, index: int, stage: Stage, sources: list[Source]) -> Iterator[Supplier]:
         numbers = self.journal.pending(index, stage.schedule.grid.count)
         if self.cluster and stage.may_leave:
-            with self.cluster.supplier(
-                stage, self.folder, numbers, self.job.settings.budget.memory
-            ) as supplier:
+            with self.cluster.supplier(stage, self.folder, numbers, self.job.settings.budget) as supplier:
                 yield supplier
         else:
             yield LocalSupplier(stage, sources, numbers)

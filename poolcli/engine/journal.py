@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import itertools
 import json
+import operator
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -14,10 +18,15 @@ from typing import Any
 from poolcli.engine import disk
 from poolcli.engine.endpoints import PENDING
 from poolcli.errors import OutputError
+from poolcli.planning.blocks import Budget
 
 VERSION = 1
 _HEAD, _LOG = "journal.json", "journal.log"
 _FLUSH_SECONDS = 30
+_LINE = re.compile(rb"(\d{1,20} (\d{1,20}|end|again)|flushed|boot [^\0\n]+|reveal \d{1,40})\n")
+_PLANNED_FOR = {"threads": 1, "spool_room": 0, "allowance": 0}
+"""The parts of the budget that depend on the machine, each with its least value."""
+_ZARR_METADATA = ("zarr.json", ".zarray", ".zattrs")
 
 
 class _Progress:
@@ -51,6 +60,12 @@ class NoJournal:
     def record(self, stage: int, block: int | None) -> None:
         """A block is finished; or, with None, the whole stage."""
 
+    def forget(self, stage: int) -> None:
+        """The stage must run again from its first block."""
+
+    def record_reveal(self, store: Path) -> None:
+        """The finished `store` is about to be moved to the output's name."""
+
     def close(self, *, flush: bool) -> None:
         pass
 
@@ -62,11 +77,23 @@ def _boot() -> str:
     return f"{os.uname().nodename}-{round((time.time() - time.monotonic()) / 60)}"
 
 
-def describe_inputs(files: Sequence[Path]) -> list[list[Any]]:
-    statuses = [(path.resolve(), path.stat()) for path in files]
+def make_head(
+    options: dict[str, str], files: Sequence[Path], grids: list[Any], budget: Budget
+) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "options": options,
+        "inputs": _describe_inputs(files),
+        "grids": grids,
+        "planned_for": {name: getattr(budget, name) for name in _PLANNED_FOR},
+    }
+
+
+def _describe_inputs(files: Sequence[Path]) -> list[list[Any]]:
+    statuses = {path.resolve(): path.stat() for path in files}
     return [
         [str(path), *([] if path.is_dir() else [status.st_size, status.st_mtime_ns])]
-        for path, status in statuses
+        for path, status in statuses.items()
     ]
 
 
@@ -75,38 +102,45 @@ def refusal(output: Path, cause: str) -> OutputError:
 
 
 def read_head(
-    folder: Path, output: Path, options: dict[str, Any], files: Sequence[Path]
+    folder: Path, output: Path, options: dict[str, str], files: Sequence[Path]
 ) -> dict[str, Any] | None:
     """The head of the journal in `folder`, if it has one. It must be for these options and inputs."""
-
+    if not (folder / _HEAD).exists():
+        return None
     try:
-        head = json.loads((folder / _HEAD).read_text())
+        head = json.loads((folder / _HEAD).read_bytes())
         if head["version"] != VERSION:
             raise refusal(
                 output, f"its journal has version {head['version']}, which this poolcli does not know"
             )
-        changed = [name for name, value in head["options"].items() if options.get(name) != value]
-        same_files = head["inputs"] == describe_inputs(files)
-    except FileNotFoundError:
-        return None
+        names = {**head["options"], **options}
+        changed = [name for name in names if options.get(name) != head["options"].get(name)]
+        inputs, planned_for = head["inputs"], head["planned_for"]
+        if "grids" not in head or planned_for.keys() != _PLANNED_FOR.keys():
+            raise ValueError
+        if any(operator.index(planned_for[name]) < least for name, least in _PLANNED_FOR.items()):
+            raise ValueError
     except (ValueError, KeyError, TypeError, AttributeError):
         raise refusal(output, "its journal is damaged") from None
-    if not same_files or _changed_since(files, (folder / _HEAD).stat().st_mtime_ns):
-        raise refusal(output, "the input has changed since it was begun")
     if changed:
         raise refusal(output, f"it was begun with other options ({', '.join(changed)})")
+    begun = (folder / _HEAD).stat().st_mtime_ns
+    if inputs != _describe_inputs(files) or any(os.stat(part).st_ctime_ns > begun for part in _parts(files)):
+        raise refusal(output, "the input has changed since it was begun")
     return head
 
 
-def _changed_since(files: Sequence[Path], moment: int) -> bool:
-    """A store's size and time say nothing of its chunks, so look at each; only a resumed run pays for it."""
-    stores = [path for path in files if path.is_dir() and not any(other.parent == path for other in files)]
-    return any(
-        os.stat(os.path.join(folder, name)).st_ctime_ns > moment
-        for store in stores
-        for folder, _, names in os.walk(store)
-        for name in (".", *names)
-    )
+def _parts(files: Sequence[Path]) -> Iterator[str | Path]:
+    """A store's size and time say nothing of its chunks, so give each; only a resumed run pays for it."""
+    holders = {parent for path in files for parent in path.parents}
+    for path in dict.fromkeys(files):
+        if not path.is_dir():
+            yield path
+        elif path in holders:
+            yield from (path / name for name in _ZARR_METADATA if (path / name).exists())
+        else:
+            for folder, _, names in os.walk(path):
+                yield from (os.path.join(folder, name) for name in (".", *names))
 
 
 class Journal(NoJournal):
@@ -114,48 +148,73 @@ class Journal(NoJournal):
         """Carry on the journal in `folder`, or begin one with `new_head`."""
         self._folder = folder
         self._stages: dict[int, _Progress] = {}
+        self._revealed_inode: int | None = None
         if new_head is not None:
-            shutil.rmtree(folder / PENDING)
-            (folder / PENDING).mkdir()
-            (folder / _LOG).write_bytes(b"")
-            (folder / "head.tmp").write_text(json.dumps({"version": VERSION, **new_head}, indent=1))
-            disk.flush(folder / "head.tmp")
-            (folder / "head.tmp").replace(folder / _HEAD)
+            self._begin(new_head)
         (folder / _LOG).touch()
         self._replay(self._trusted_length())
         self._log = (folder / _LOG).open("ab", buffering=0)
-        self._log.write(f"boot {_boot()}\n".encode())
+        self._write(f"boot {_boot()}")
         self._flushed = time.monotonic()
 
+    def _begin(self, head: dict[str, Any]) -> None:
+        (self._folder / _LOG).write_bytes(b"")
+        disk.flush(self._folder / _LOG)
+        shutil.rmtree(self._folder / PENDING)
+        (self._folder / PENDING).mkdir()
+        temporary = self._folder / "head.tmp"
+        temporary.write_text(json.dumps(head, indent=1))
+        disk.flush(temporary)
+        temporary.replace(self._folder / _HEAD)
+
     def _trusted_length(self) -> int:
-        """The whole lines; but after a reboot or on another machine, only up to the last flush."""
-        whole = flushed = 0
-        same_boot, this_boot = True, f"boot {_boot()}\n".encode()
+        """Up to the first damaged line; but after a reboot or on another machine, only to the last flush."""
+        sound = flushed = 0
+        same_boot, this_boot = False, f"boot {_boot()}\n".encode()
         with (self._folder / _LOG).open("rb") as log:
-            for line in log:
-                if not line.endswith(b"\n") or b"\0" in line:
-                    break
-                whole += len(line)
-                flushed = whole if line == b"flushed\n" else flushed
+            for line in itertools.takewhile(_LINE.fullmatch, log):
+                sound += len(line)
+                flushed = sound if line == b"flushed\n" else flushed
                 same_boot = line == this_boot if line.startswith(b"boot ") else same_boot
-        return whole if same_boot else flushed
+        return sound if same_boot else flushed
 
     def _replay(self, length: int) -> None:
         os.truncate(self._folder / _LOG, length)
         with (self._folder / _LOG).open("rb") as log:
             for line in log:
-                stage, _, block = line.strip().partition(b" ")
-                if stage.isdigit() and block.isdigit():
-                    self._progress(int(stage)).add(int(block))
-                elif stage.isdigit() and block == b"end":
-                    self._progress(int(stage)).is_closed = True
+                self._apply(line)
+
+    def _apply(self, line: bytes) -> None:
+        first, _, second = line.strip().partition(b" ")
+        if first == b"reveal":
+            self._revealed_inode = int(second)
+        elif first.isdigit() and second == b"again":
+            self._stages.pop(int(first), None)
+        elif first.isdigit() and second == b"end":
+            self._progress(int(first)).is_closed = True
+        elif first.isdigit():
+            self._progress(int(first)).add(int(second))
+
+    def _write(self, text: str) -> None:
+        line = f"{text}\n".encode()
+        if (written := self._log.write(line)) < len(line):
+            # Joined to the next line, this part could name a block that was never written.
+            self._log.truncate(self._log.tell() - written)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._apply(line)
+
+    def has_left(self, store: Path) -> bool:
+        """Whether a run moved `store` out and was killed before it tidied up. What it replaced may lie there."""
+        inode = self._revealed_inode
+        return inode is not None and not (store.exists() and store.stat().st_ino == inode)
 
     def _progress(self, stage: int) -> _Progress:
         return self._stages.setdefault(stage, _Progress())
 
     def pending(self, stage: int, blocks: int) -> Iterator[int]:
         progress = self._progress(stage)
-        return (number for number in range(progress.below, blocks) if number not in progress.beyond)
+        finished = frozenset(progress.beyond)
+        return (number for number in range(progress.below, blocks) if number not in finished)
 
     def done(self, stage: int) -> int:
         return self._progress(stage).below + len(self._progress(stage).beyond)
@@ -164,13 +223,24 @@ class Journal(NoJournal):
         return self._progress(stage).is_closed
 
     def record(self, stage: int, block: int | None) -> None:
-        self._log.write(f"{stage} {'end' if block is None else block}\n".encode())
+        self._write(f"{stage} {'end' if block is None else block}")
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self._flush()
 
+    def forget(self, stage: int) -> None:
+        self._write(f"{stage} again")
+        self._flush()
+        disk.flush(self._folder / _LOG)
+
+    def record_reveal(self, store: Path) -> None:
+        self._write(f"reveal {store.stat().st_ino}")
+        # It must outlast a reboot, or the store that was replaced could be taken for the new one.
+        self._flush()
+        disk.flush(self._folder / _LOG)
+
     def _flush(self) -> None:
         disk.flush_tree(self._folder)
-        self._log.write(b"flushed\n")
+        self._write("flushed")
         self._flushed = time.monotonic()
 
     def close(self, *, flush: bool) -> None:

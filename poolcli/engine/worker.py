@@ -59,6 +59,10 @@ class _OpenStage:
                 self._sink.encode(self._stage.sink_port.region(region), block)
             return None
 
+    def drop_idle_buffers(self) -> None:
+        with self._changed:
+            self._free = [Buffers() for _ in self._free]
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
@@ -67,7 +71,7 @@ class _OpenStage:
         self._files.close()
 
 
-# A client that is killed never ends its stage, so the least recently used are let go.
+# A client that is killed never ends its stage, so its buffers go when another opens, and in time its files.
 _MOST_OPEN = 4
 _lock = threading.Lock()
 _open: collections.OrderedDict[str, _OpenStage] = collections.OrderedDict()
@@ -82,6 +86,8 @@ def run_block(version: str, token: str, parcel: bytes, number: int) -> np.ndarra
         if token in _ended:
             raise ResourceError("The run has ended.")
         if token not in _open:
+            for other in _open.values():
+                other.drop_idle_buffers()
             _open[token] = _OpenStage(parcel)
         _open.move_to_end(token)
         stage = _open[token]
