@@ -1,0 +1,106 @@
+"""The manual's examples run on the samples, and what is generated is up to date."""
+
+import os
+import re
+import runpy
+import shlex
+import subprocess
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+
+from tests.command import EXECUTABLE, invoke
+
+ROOT = Path(__file__).parent.parent
+PAGES = [f"docs/{name}.md" for name in ("pooling", "reports", "frameworks")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [line for line in lines if line.startswith("poolcli ")]
+
+
+@pytest.fixture(autouse=True)
+def _checkout(tmp_path, monkeypatch):
+    """A folder with the samples in it, and poolcli on the path."""
+    (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
+    launcher = tmp_path / ".bin" / "poolcli"
+    launcher.parent.mkdir()
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(EXECUTABLE)} "$@"\n')
+    launcher.chmod(0o755)
+    monkeypatch.setenv("PATH", str(launcher.parent), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
+
+
+def run_script(script):
+    result = subprocess.run(
+        ["bash", "-euxo", "pipefail", "-c", script], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_the_readmes_commands():
+    if not commands("README.md"):
+        pytest.skip("the README has no poolcli command")
+    run_script("\n".join(commands("README.md")))
+
+
+RECIPE_OUTPUTS = [
+    ["head_half.nii.gz", "head_half.png"],
+    ["labels_half.nii.gz", "pores_quarter.h5"],
+    ["isotropic.tif", "projection.tif"],
+    ["bids/derivatives/half/sub-02/anat/sub-02_T1w.nii", "half/sub-01_T1w_half.nii.gz"],
+    ["pooled/head.nii", "pooled-0.jsonl"],
+]
+
+
+@pytest.mark.parametrize(
+    ("script", "outputs"),
+    list(zip(blocks("docs/recipes.md", "sh"), RECIPE_OUTPUTS, strict=True)),
+    ids=["mri", "labels", "stack", "bids", "slurm"],
+)
+def test_a_recipe(script, outputs):
+    assert "Warning" not in run_script(script).stderr
+    assert all(os.path.getsize(name) for name in outputs)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_commands(page):
+    results = [invoke(*shlex.split(line)[1:]) for line in commands(page)]
+    assert results
+    assert not any(result.stderr for result in results)
+    for shown in blocks(page, "text"):
+        assert any(shown in result.stdout for result in results)
+
+
+def test_the_python_examples():
+    exec("".join(blocks("docs/python.md", "python")), {})
+    assert nibabel.load("half.nii").shape == (49, 61, 29)
+
+
+def test_the_command_reference_is_not_stale():
+    script = runpy.run_path(ROOT / "docs" / "make_commands.py")
+    assert script["PAGE"].read_text() == script["render"](), "Run: python docs/make_commands.py"
+
+
+def test_the_script_makes_the_samples(tmp_path):
+    made = tmp_path / "made"
+    made.mkdir()
+    runpy.run_path(ROOT / "sample_data" / "make_samples.py")["main"](made)
+    assert set(os.listdir(made)) == {"head.nii", "labels.nii.gz", "stack.tif", "foam.h5", "activations.npy"}
+    for name in os.listdir(made):
+        fresh, kept = (
+            invoke("info", "--json", f"{folder}/{name}").stdout for folder in ("made", "sample_data")
+        )
+        assert fresh.replace("made/", "sample_data/") == kept
+    # NumPy may change its random streams, so only the voxels that have no noise are compared.
+    fresh, kept = (nibabel.load(f"{folder}/labels.nii.gz") for folder in ("made", "sample_data"))
+    np.testing.assert_array_equal(fresh.dataobj, kept.dataobj)
+    np.testing.assert_allclose(fresh.affine, kept.affine, atol=1e-5)
