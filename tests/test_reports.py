@@ -31,8 +31,15 @@ def _scan(tmp_path, monkeypatch):
 
 def described(path, shape, size):
     return {
-        "path": path, "format": "nifti", "shape": shape, "dtype": "int16", "axes": "xyz",
-        "axes_assumed": False, "voxel_size": [size] * 3, "unit": "mm", "bytes": 2 * int(np.prod(shape)),
+        "path": path,
+        "format": "nifti",
+        "shape": shape,
+        "dtype": "int16",
+        "axes": "xyz",
+        "axes_assumed": False,
+        "voxel_size": [size] * 3,
+        "unit": "mm",
+        "bytes": 2 * int(np.prod(shape)),
     }
 
 
@@ -43,11 +50,18 @@ def test_the_json_report_of_a_dry_run_is_that_of_the_run():
     assert planned == written | {"status": "planned"}
     assert 0 < written.pop("memory_bytes") < 512 * 2**20
     assert written == {
-        "method": "avg", "kernel": [3, 2, 2], "stride": [2, 2, 2], "dilation": [1, 1, 1],
-        "padding": [[0, 0]] * 3, "pooled_axes": [0, 1, 2], "dropped": [0, 1, 1],
+        "method": "avg",
+        "kernel": [3, 2, 2],
+        "stride": [2, 2, 2],
+        "dilation": [1, 1, 1],
+        "padding": [[0, 0]] * 3,
+        "pooled_axes": [0, 1, 2],
+        "dropped": [0, 1, 1],
         "input": described("in.nii", [33, 41, 25], 2),
         "output": described("out.nii", [16, 20, 12], 4),
-        "device": "cpu", "warnings": [], "status": "written",
+        "device": "cpu",
+        "warnings": [],
+        "status": "written",
     }
 
 
