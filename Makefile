@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cuda-sim test-cuda bench-cuda
+.PHONY: demo test lint test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
@@ -33,7 +33,12 @@ CUDA_PYTHON ?= $(CUDA_VENV)/bin/python
 CUDA_READY := $(if $(filter $(CUDA_VENV)/bin/python,$(CUDA_PYTHON)),$(CUDA_VENV)/.ready)
 
 test-cuda-sim: $(CUDA_READY)
+	$(MAKE) --no-print-directory -j2 cuda-simulate cuda-compile
+
+cuda-simulate:
 	NUMBA_ENABLE_CUDASIM=1 POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/cuda
+
+cuda-compile:
 	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/cuda
 
 test-cuda: $(CUDA_READY)
