@@ -16,6 +16,7 @@ import zarr
 
 from poolcli.engine import cluster as client_side
 from poolcli.engine.pipeline import Pipeline
+from poolcli.formats.zarr.writing import ZarrSink
 from tests import oracle
 from tests.command import EXECUTABLE, invoke
 from tests.loopback import Loopback, wait_until
@@ -97,18 +98,20 @@ def failure(address, source="in.npy", output="out.zarr"):
         ([*POOL, "in.nii.gz"], "out.nii.gz"),
         ([*POOL, "in.nii.gz"], "out.tif"),
         (
-            ["pyramid", "--levels", 3, "--memory", "400K", *CHUNKS, "--shards", "8,32,32", "in.nii.gz"],
+            ["pyramid", "--levels", 3, *POOL[1:], *CHUNKS, "--shards", "4,16,32", "in.nii.gz"],
             "out.zarr",
         ),
         (["backward", "--method", *POOL, "--chunks", "8,32,32", "in.npy", "dzdy.npy"], "out.zarr"),
     ],
 )
-def test_the_output_equals_the_local_one(tmp_path, cluster, submitted, arguments, name):
+def test_the_output_equals_the_local_one(tmp_path, monkeypatch, cluster, submitted, arguments, name):
     image = nibabel.Nifti1Image(VALUES.T, np.eye(4))
     image.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"a large header " * 8000))
     nibabel.save(image, "in.nii.gz")
     np.save("dzdy.npy", VALUES[::2, ::2, ::2])
-    invoke(*arguments, name, "--scheduler", cluster.address)
+    with monkeypatch.context() as patch:
+        patch.setattr(ZarrSink, "encode", None)  # Only workers write chunks.
+        invoke(*arguments, name, "--scheduler", cluster.address)
     assert len(submitted) > 4
     assert_as_local(tmp_path, arguments, name)
 
@@ -208,7 +211,7 @@ def test_a_corrupt_input_is_reported_as_it_is_locally(cluster):
 
 def test_a_worker_is_killed_midway(tmp_path, cluster):
     meddle(cluster, "os.kill(os.getpid(), signal.SIGKILL)")
-    arguments = ["pyramid", "--levels", 2, *POOL[1:], "--chunks", "8,32,32", "in.npy"]
+    arguments = ["pyramid", "--levels", 2, *POOL[1:], *CHUNKS, "in.npy"]
     invoke(*arguments, "out.zarr", "--scheduler", cluster.address)
     wait_until(lambda: -signal.SIGKILL in [process.poll() for process in cluster.processes])
     assert_as_local(tmp_path, arguments, "out.zarr")

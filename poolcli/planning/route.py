@@ -71,6 +71,8 @@ def plan_route(step: Step, sources: Sequence[Port], sink: Port, budget: Budget) 
         spool_bytes = sum(port.nbytes for port, spool in zip(ports, spooled, strict=True) if spool)
         if best and (spool_bytes > budget.spool_room or coded + spool_bytes * _SPOOL_COST >= best.cost):
             continue
+        if best and budget.on_cluster and not sink.access.ordered:
+            break  # A spool is copied by the client alone, so it is a last resort.
         ends = _legs(step, ports, spooled)
         planners = [end and BlockPlanner(*end, budget if end[0] is step else local) for end in ends]
         planners_by_route.append([planner for planner in planners if planner])
