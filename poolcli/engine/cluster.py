@@ -210,8 +210,8 @@ class ClusterSupplier:
                     try:
                         return future.result(timeout=_POLL_SECONDS)
                     except TimeoutError:
-                        if future.status == "error":
-                            raise
+                        if future.status == "error":  # The block's own timeout, or a failure since ours.
+                            return future.result()
                         check_interrupt()
                         self._count_workers()
             raise self._cluster.error("the run was stopped.")
