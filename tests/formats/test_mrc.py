@@ -21,7 +21,9 @@ from tests.formats.harness import (
 )
 
 # mrcfile's own reader, which only the tests use, does something that NumPy 2.5 deprecates.
-pytestmark = pytest.mark.filterwarnings("error", "ignore:Setting the dtype on a NumPy array:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:Setting the dtype on a NumPy array:DeprecationWarning"
+)
 
 
 def save(path, array, extended=None, **fields):
