@@ -106,9 +106,10 @@ def cases(draw, dtypes=TYPES, flavours=("mixed", "ties", "tame"), most_work=20_0
 
 
 @st.composite
-def rules(draw, method):
+def rules(draw, method, skipping=True):
     """The options that say which voxels count, and the method's own."""
-    options = draw(st.sampled_from([{}, {}, {"nan": "omit"}, {"ignore": 1}, {"nan": "omit", "ignore": 1}]))
+    skips = [{}, {"nan": "omit"}, {"ignore": 1}, {"nan": "omit", "ignore": 1}] if skipping else []
+    options = draw(st.sampled_from([{}, *skips]))
     if method == "avg":
         return options | {"count_pad": draw(st.booleans())}
     if method == "lp":

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
 import importlib.util
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ from poolcli.kernels.specs import Spec
 Kernel = Callable[..., int]
 
 _DIGEST_BYTES = 32
+_PATIENCE_SECONDS = 15
 _lock = threading.Lock()
 _kernels: dict[Spec, Kernel] = {}
 _code_owners: list[object] = []
@@ -32,8 +35,34 @@ def kernel_for(spec: Spec) -> Kernel:
     if spec not in _kernels:
         with _lock:
             if spec not in _kernels:
-                _kernels[spec] = _load(spec) or _compile(spec)
+                _kernels[spec] = _load(spec) or _load_or_compile_alone(spec)
     return _kernels[spec]
+
+
+def _load_or_compile_alone(spec: Spec) -> Kernel:
+    """Of processes that start together, one compiles and the others wait for it, though not for long."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(Exception):
+            marker = _entry(spec).with_suffix(".lock")
+            marker.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = stack.enter_context(marker.open("ab"))
+            stack.callback(_remove, marker)
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while not _try_lock(lock.fileno()) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        return _load(spec) or _compile(spec)
+
+
+def _try_lock(descriptor: int) -> bool:
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def cache_folder() -> Path:
@@ -74,7 +103,7 @@ def _checksum(entry: Path, content: bytes) -> bytes:
     return hashlib.sha256(entry.name.encode() + content).digest()
 
 
-def _target_machine() -> Any:
+def target_machine() -> Any:
     from llvmlite import binding as llvm
 
     triple, cpu, features = host_cpu()
@@ -106,7 +135,7 @@ def _load(spec: Spec) -> Kernel | None:
 def _link(code: bytes, symbol: str, arguments: int) -> Kernel | None:
     from llvmlite import binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = engine.get_function_address(symbol)
@@ -118,17 +147,17 @@ def _compile(spec: Spec) -> Kernel:
 
     compiled = compiler.compile_kernel(spec)
     with contextlib.suppress(Exception):
-        if code := compiler.object_code(compiled, _target_machine()):
+        machine = target_machine()
+        if module := compiler.standalone_module(compiled, machine):
             heading = f"{compiled.arguments}\n{compiled.function.native_name}\n".encode()
-            _store(_entry(spec), heading + code)
+            _store(_entry(spec), heading + machine.emit_object(module))
     return _callable(compiled.function.address, compiled.arguments, compiled)
 
 
 def _store(entry: Path, content: bytes) -> None:
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     unfinished = entry.with_suffix(f".{os.urandom(8).hex()}")
     try:
         unfinished.write_bytes(_checksum(entry, content) + content)
         unfinished.replace(entry)
     finally:
-        unfinished.unlink(missing_ok=True)
+        _remove(unfinished)

@@ -103,21 +103,21 @@ class Folder:
         self._stages, self._line_axis = _stages(windows)
         # Small volumes share the accumulators of one generous window, and so their kernel.
         self._reduction = _reduction(self._launch.reader, kind, max(full, 2**18 * is_small(windows)), power)
-        self._passes = self._make_passes()
+        self.passes = self._make_passes()
         is_float_sum = self._reduction.lane == "float64" and kind not in ("largest", "smallest")
         if (
             is_float_sum
             and result == np.float64
-            and sum(each.depth for each in self._passes) > _MOST_ROUNDINGS
+            and sum(each.depth for each in self.passes) > _MOST_ROUNDINGS
         ):
             self._reduction = self._reduction._replace(paired=True)
-            self._passes = self._make_passes()
+            self.passes = self._make_passes()
         self._state_type = np.dtype((np.void, self._reduction.state_bytes))
         self._redo = None
         if is_float_sum:
             spec = WindowSpec(self._launch.reader, f"redo {kind}", result.name)  # type: ignore[arg-type]
             self._redo = Visitor(windows, spec, self._launch, count_pad)
-        first_whole = min(each.arrangement.axis for each in self._passes if isinstance(each, FoldPass)) + 1
+        first_whole = min(each.arrangement.axis for each in self.passes if isinstance(each, FoldPass)) + 1
         self.whole_axes = len(windows) - first_whole
         self.dense_from = first_whole - 1
 
@@ -162,13 +162,13 @@ class Folder:
     def scratch_bytes(self, tile: Shape) -> int:
         shapes = self._stage_shapes(tile)
         states = sorted(math.prod(shape) for shape in shapes[:-1])[-2:]
-        buffers = max(each.scratch_bytes(shape) for each, shape in zip(self._passes, shapes, strict=True))
+        buffers = max(each.scratch_bytes(shape) for each, shape in zip(self.passes, shapes, strict=True))
         return sum(states) * self._state_type.itemsize + buffers
 
     def table_bytes(self, tile: Shape) -> int:
         return sum(
             each.arrangement.table_bytes(each.windows, shape)
-            for each, shape in zip(self._passes, self._stage_shapes(tile), strict=True)
+            for each, shape in zip(self.passes, self._stage_shapes(tile), strict=True)
             if isinstance(each, FoldPass)
         )
 
@@ -178,7 +178,7 @@ class Folder:
             source = scratch.copy("dense source", source)
         windows = parts(self._windows, region)
         current = source
-        for stage, each in enumerate(self._passes[:-1]):
+        for stage, each in enumerate(self.passes[:-1]):
             own = self._stage_windows(windows, stage)
             states = scratch.array(
                 f"states {stage % 2}", tuple(window.count for window in own), self._state_type
@@ -189,9 +189,9 @@ class Folder:
             else:
                 each.run(self._launch, current, states, own, own, False)
             current = states
-        last = self._passes[-1]
+        last = self.passes[-1]
         assert isinstance(last, FoldPass)
-        own = self._stage_windows(windows, len(self._passes) - 1) if len(self._passes) > 1 else windows
+        own = self._stage_windows(windows, len(self.passes) - 1) if len(self.passes) > 1 else windows
         if last.run(self._launch, current, target, own, windows, self._count_pad):
             if self._redo is None:
                 raise DataError("a sum overflows 64 bits. Use --dtype float64, or avg.")

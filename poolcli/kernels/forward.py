@@ -24,11 +24,11 @@ class PoolingStep(TiledStep):
         super().__init__(operation)
         self.shape = operation.pooled_shape
         self.reaches = (operation.windows,)
-        self._runner: Folder | NetworkSelector | SortingSelector
+        self.runner: Folder | NetworkSelector | SortingSelector
         if operation.method.family == "select":
-            self._runner = selector(operation, self.kernel_type)
+            self.runner = selector(operation, self.kernel_type)
         else:
-            self._runner = Folder(
+            self.runner = Folder(
                 operation.windows,
                 operation.voxels,
                 _SUMS.get(operation.method.name) or ("largest" if operation.takes_largest else "smallest"),
@@ -37,17 +37,17 @@ class PoolingStep(TiledStep):
                 count_pad=operation.count_pad,
                 power=operation.power,
             )
-        self.whole_axes = self._runner.whole_axes
-        self.dense_from = self._runner.dense_from
+        self.whole_axes = self.runner.whole_axes
+        self.dense_from = self.runner.dense_from
 
     def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
-        self._runner.run(inputs[0], target, region)
+        self.runner.run(inputs[0], target, region)
 
     def working_bytes(self, tile: Shape) -> int:
-        return self._runner.scratch_bytes(tile)
+        return self.runner.scratch_bytes(tile)
 
     def table_bytes(self, tile: Shape) -> int:
-        return self._runner.table_bytes(tile)
+        return self.runner.table_bytes(tile)
 
 
 def _part_type(dtype: np.dtype) -> np.dtype:

@@ -27,8 +27,8 @@ def compile_kernel(spec: Spec) -> Compiled:
     return Compiled(numba.cfunc(signature, error_model="numpy", _nrt=False)(function), len(pointees))
 
 
-def object_code(compiled: Compiled, machine: Any) -> bytes | None:
-    """The kernel as an object file for `machine`, or None if it could not run without Numba."""
+def standalone_module(compiled: Compiled, machine: Any) -> Any:
+    """The kernel's LLVM module, for `machine` to emit; or None if it could not run without Numba."""
     module = llvm.parse_assembly(compiled.function.inspect_llvm())
     for function in module.functions:
         if not function.is_declaration and function.name != compiled.function.native_name:
@@ -41,4 +41,4 @@ def object_code(compiled: Compiled, machine: Any) -> bytes | None:
     needed = {function.name for function in module.functions if function.is_declaration}
     if any(not name.startswith("llvm.") for name in needed - _C_LIBRARY):
         return None
-    return machine.emit_object(module)
+    return module

@@ -1,0 +1,45 @@
+"""Runs the benchmarks, or those named, and puts their tables and the chart into docs/performance.md."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks import page
+
+SECTIONS = {
+    "cases": "arrays",
+    "others": "arrays",
+    "scaling": "arrays",
+    "sweep": "sweep",
+    "files": "commands",
+    "zarr": "commands",
+    "batches": "commands",
+    "startup": "startup",
+    "memory": "limits",
+    "faults": "limits",
+    "cluster": "cluster",
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--print-only", action="store_true", help="leave the page as it is")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(unknown)}")
+    for name in options.sections or SECTIONS:
+        measure = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+        with tempfile.TemporaryDirectory(prefix="poolcli-bench-") as folder:
+            tables = measure(Path(folder))
+        for table in tables.values():
+            print(page.markdown(table), end="\n\n", flush=True)
+        if not options.print_only:
+            page.update(tables)
+
+
+if __name__ == "__main__":
+    main()

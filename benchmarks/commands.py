@@ -1,0 +1,173 @@
+"""Whole processes on files in the page cache: poolcli's command beside a peer's read, shrink and write."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import h5py
+import nibabel
+import niimath
+import numpy as np
+import tensorstore
+import tifffile
+
+from benchmarks import peer_job, volumes
+from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, race, run, tool, verdict
+
+GIB, QUARTER_GIB, SMALL_SCAN = (512, 1024, 1024), (512, 512, 512), (96, 128, 128)
+HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Target", "Other peers"]
+Command = Callable[[Path], Sequence[object]]
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _load(path: Path) -> np.ndarray:
+    if ".nii" in path.name:
+        return np.asarray(nibabel.load(path).dataobj)
+    if path.suffix == ".tif":
+        return tifffile.imread(path)
+    if path.suffix == ".h5":
+        with h5py.File(path) as file:
+            return file["data"][()]
+    if path.suffix == ".zarr":
+        level = max((each.parent for each in path.rglob("zarr.json") if each.parent != path), key=str)
+        return tensorstore.open({"driver": "zarr3", "kvstore": f"file://{level}"}).result().read().result()
+    return np.stack([_load(each) for each in sorted(path.iterdir())[::40]])
+
+
+def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds: int = 5) -> dict[str, Usage]:
+    """Each contender's best time and its peak memory. Outputs stay as `folder / NAME + suffix`."""
+    outputs = {name: folder / f"{name.replace(' ', '')}{suffix}" for name in commands}
+    peaks = {}
+
+    def timer(name: str) -> float:
+        _remove(outputs[name])
+        os.sync()  # Or one contender would pay for writing back another's output.
+        seconds, peaks[name] = run(commands[name](outputs[name]))
+        return seconds
+
+    timer(OURS)  # Compiles the kernel.
+    times = race({name: lambda name=name: timer(name) for name in commands}, rounds, list(commands)[1:])
+    ours = _load(outputs[OURS]).astype("i4")
+    for name, path in outputs.items():
+        # Peers round their own ways, and in a pyramid, at every level.
+        assert np.abs(_load(path) - ours).max() <= (2 if suffix == ".zarr" else 1), f"{name} differs on {suffix}"
+    return {name: Usage(times[name], peaks[name]) for name in commands}
+
+
+def _row(label: str, usages: Mapping[str, Usage], target: float) -> list[str]:
+    ours = usages[OURS]
+    (fastest, peer), *rest = sorted(((name, each) for name, each in usages.items() if name != OURS), key=lambda pair: pair[1])
+    gain = peer.seconds / ours.seconds
+    return [
+        label,
+        f"{ours.seconds:.2f} s, {mebibytes(ours.peak_bytes)}",
+        f"{peer.seconds:.2f} s, {mebibytes(peer.peak_bytes)}, {fastest}",
+        f"{gain:.1f}x",
+        f"{target:g}x {verdict(gain >= target)}",
+        "; ".join(f"{name} {usage.seconds:.2f} s" for name, usage in rest),
+    ]
+
+
+def _ours(source: Path, *arguments: object) -> Command:
+    return lambda output: [tool(OURS), *(arguments or ("avg", "--factor", 2)), "-q", source, output]
+
+
+def _peer(name: str, source: Path, *extra: str) -> Command:
+    return lambda output: [sys.executable, "-P", peer_job.__file__, name, source, output, *extra]
+
+
+def _niimath(source: Path, gzipped: bool) -> Command:
+    return lambda output: [niimath.bin, source, "-gz", int(gzipped), "-subsamp2offc", output, "-odt", "input"]
+
+
+def _nifti_contenders(source: Path) -> dict[str, Command]:
+    return {
+        OURS: _ours(source),
+        "SimpleITK": _peer("simpleitk", source),
+        "nibabel + tinybrain": _peer("nibabel_tinybrain", source),
+        "niimath": _niimath(source, source.suffix == ".gz"),
+    }
+
+
+def files(folder: Path) -> dict[str, Table]:
+    table = Table(HEADER, [])
+    source = volumes.write(folder / "in.nii", GIB, "int16")
+    table.rows.append(_row("1 GiB int16 `.nii`", _contest(folder, ".nii", _nifti_contenders(source)), 4))
+    source.unlink()
+
+    source = volumes.write(folder / "in.tif", GIB, "uint16")
+    contenders = {OURS: _ours(source), "tifffile + tinybrain": _peer("tifffile_tinybrain", source), "SimpleITK": _peer("simpleitk", source)}
+    table.rows.append(_row("1 GiB uint16 `.tif`", _contest(folder, ".tif", contenders), 1.5))
+    source.unlink()
+
+    source = volumes.write(folder / "in.nii.gz", QUARTER_GIB, "int16")
+    usages = _contest(folder, ".nii.gz", _nifti_contenders(source))
+    nibabel.save(nibabel.load(ours := folder / f"{OURS}.nii.gz"), theirs := folder / "nibabel.nii.gz")
+    growth = ours.stat().st_size / theirs.stat().st_size - 1
+    label = f"256 MiB as `.nii.gz`; our file is {growth:+.0%} on nibabel's (at most +15%: {verdict(growth <= 0.15)})"
+    table.rows.append(_row(label, usages, 2.5))
+
+    source = volumes.write(folder / "gzip.h5", QUARTER_GIB, "uint16")
+    contenders = {OURS: _ours(source), "h5py + tinybrain": _peer("h5py_tinybrain", source)}
+    table.rows.append(_row("256 MiB as gzip-chunked HDF5", _contest(folder, ".h5", contenders), 2))
+    return {"files": table}
+
+
+def zarr(folder: Path) -> dict[str, Table]:
+    table = Table(HEADER, [])
+    source, store = volumes.write(folder / "in.tif", GIB, "uint16"), folder / "in.zarr"
+    for label, codec in (("blosc-lz4, the default", ()), ("zstd", ("--compress", "zstd"))):
+        layout = ("--chunks", peer_job.CHUNK, *codec)
+        run(_ours(source, "pyramid", "--levels", 1, "--force", *layout)(store))
+        compressor = json.dumps(json.loads((store / "0" / "zarr.json").read_text())["codecs"][1])
+        contenders = {
+            OURS: _ours(source, "pyramid", "--levels", peer_job.PYRAMID_LEVELS, *layout),
+            "ngff-zarr (Dask)": _peer("ngff_zarr", source, "DASK_BIN_SHRINK", compressor),
+            "ngff-zarr (ITK-Wasm)": _peer("ngff_zarr", source, "ITKWASM_BIN_SHRINK", compressor),
+        }
+        table.rows.append(_row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3), 3))
+        contenders = {OURS: _ours(store), "tensorstore": _peer("tensorstore_driver", store)}
+        table.rows.append(_row(f"1 GiB Zarr to Zarr, {label}", _contest(folder, ".zarr", contenders), 1))
+    return {"zarr": table}
+
+
+def _listing(folder: Path, scan: Path, count: int) -> Path:
+    (scans := folder / f"scans{count}").mkdir()
+    for number in range(count):
+        os.link(scan, scans / f"{number:04}.nii.gz")
+    (listing := folder / f"list{count}.txt").write_text("".join(f"{path}\n" for path in sorted(scans.iterdir())))
+    return listing
+
+
+def batches(folder: Path) -> dict[str, Table]:
+    scan = volumes.write(folder / "scan.nii.gz", SMALL_SCAN, "int16")
+    few, many = _listing(folder, scan, 200), _listing(folder, scan, 2000)
+    script = (
+        'mkdir "$2" && cd "$1" && ls | OMP_NUM_THREADS=1 '
+        f'xargs -P {CORES} -I NAME "$0" NAME -gz 1 -subsamp2offc "$2/NAME" -odt input'
+    )
+
+    def ours(listing: Path) -> Command:
+        return lambda output: [tool(OURS), "avg", "--factor", 2, "-q", "--from-list", listing, "--out-dir", output]
+
+    contenders = {OURS: ours(few), "niimath under xargs -P": lambda output: ["sh", "-c", script, niimath.bin, folder / "scans200", output]}
+    usages = _contest(folder, "", contenders, 3)
+    large = run(ours(many)(folder / "many"))
+    same = verdict(large.peak_bytes <= 1.1 * usages[OURS].peak_bytes)
+    return {
+        "batches": Table(
+            HEADER[:-1],
+            [
+                _row("200 `.nii.gz` scans of 3 MiB", usages, 1.5)[:-1],
+                ["2,000 of them", f"{large.seconds:.2f} s, {mebibytes(large.peak_bytes)}", "", "", f"same memory, within 10%: {same}"],
+            ],
+        )
+    }
