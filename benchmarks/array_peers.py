@@ -40,9 +40,17 @@ class Case(NamedTuple):
         return self.kernel == self.stride and not self.padding and len(self.shape) == 3
 
     def __str__(self) -> str:
-        kernel, stride = ("x".join(map(str, each[: 1 if len(set(each)) == 1 else 3])) for each in (self.kernel, self.stride))
-        text = f"{self.dtype} {self.method} {kernel}, stride {stride}" + f", pad {self.padding}" * bool(self.padding)
-        return text if self.shape == Case._field_defaults["shape"] else f"{text} ({'x'.join(map(str, self.shape))})"
+        kernel, stride = (
+            "x".join(map(str, each[: 1 if len(set(each)) == 1 else 3])) for each in (self.kernel, self.stride)
+        )
+        text = f"{self.dtype} {self.method} {kernel}, stride {stride}" + f", pad {self.padding}" * bool(
+            self.padding
+        )
+        return (
+            text
+            if self.shape == Case._field_defaults["shape"]
+            else f"{text} ({'x'.join(map(str, self.shape))})"
+        )
 
 
 class Entry(NamedTuple):
@@ -64,19 +72,27 @@ def _tinybrain(case: Case, x: np.ndarray) -> Iterator[Entry]:
         "mode": tinybrain.downsample_segmentation,
     }
     if case.is_block_reduction and case.method in functions and len(x) % (CORES * case.kernel[0]) == 0:
-        yield from _in_slabs("tinybrain", lambda slab: functions[case.method](slab.T, case.kernel[::-1])[0].T, x)
+        yield from _in_slabs(
+            "tinybrain", lambda slab: functions[case.method](slab.T, case.kernel[::-1])[0].T, x
+        )
 
 
 def _scikit_image(case: Case, x: np.ndarray) -> Iterator[Entry]:
     functions = {"avg": np.mean, "max": np.max}
     if case.is_block_reduction and case.method in functions and len(x) % (CORES * case.kernel[0]) == 0:
-        yield from _in_slabs("scikit-image", lambda slab: skimage.measure.block_reduce(slab, case.kernel, functions[case.method]), x)
+        yield from _in_slabs(
+            "scikit-image",
+            lambda slab: skimage.measure.block_reduce(slab, case.kernel, functions[case.method]),
+            x,
+        )
 
 
 def _simple_itk(case: Case, x: np.ndarray) -> Iterator[Entry]:
     if case.is_block_reduction and case.method == "avg":
         image = SimpleITK.GetImageFromArray(x)
-        yield Entry("SimpleITK", lambda: SimpleITK.BinShrink(image, case.kernel[::-1]), SimpleITK.GetArrayFromImage)
+        yield Entry(
+            "SimpleITK", lambda: SimpleITK.BinShrink(image, case.kernel[::-1]), SimpleITK.GetArrayFromImage
+        )
 
 
 def _tensorstore(case: Case, x: np.ndarray) -> Iterator[Entry]:
@@ -90,11 +106,15 @@ def _tensorstore(case: Case, x: np.ndarray) -> Iterator[Entry]:
 
 def _channels_first(x: np.ndarray, slabs: int = 1) -> np.ndarray:
     """As n,c,z,y,x. The frameworks share out channels, so a volume's independent slabs are given as such."""
-    return x.reshape(1, slabs, -1, *x.shape[1:]) if x.ndim == 3 else np.ascontiguousarray(np.moveaxis(x, -1, 1))
+    return (
+        x.reshape(1, slabs, -1, *x.shape[1:]) if x.ndim == 3 else np.ascontiguousarray(np.moveaxis(x, -1, 1))
+    )
 
 
 def _restorer(x: np.ndarray) -> Callable[[Any], np.ndarray]:
-    return lambda y: np.asarray(y).reshape(-1, *y.shape[3:]) if x.ndim == 3 else np.moveaxis(np.asarray(y), 1, -1)
+    return lambda y: (
+        np.asarray(y).reshape(-1, *y.shape[3:]) if x.ndim == 3 else np.moveaxis(np.asarray(y), 1, -1)
+    )
 
 
 def _slab_counts(case: Case) -> set[int]:
@@ -107,15 +127,28 @@ def _onnx_runtime(case: Case, x: np.ndarray) -> Iterator[Entry]:
     for slabs in _slab_counts(case) if case.method in ("avg", "max") else ():
         feed = _channels_first(x, slabs)
         nodes = [
-            helper.make_node("Cast", ["x"], ["floats"], to=onnx.TensorProto.FLOAT),  # Removed if it does nothing.
-            helper.make_node({"avg": "AveragePool", "max": "MaxPool"}[case.method], ["floats"], ["y"], **window),
+            helper.make_node(
+                "Cast", ["x"], ["floats"], to=onnx.TensorProto.FLOAT
+            ),  # Removed if it does nothing.
+            helper.make_node(
+                {"avg": "AveragePool", "max": "MaxPool"}[case.method], ["floats"], ["y"], **window
+            ),
         ]
-        ends = [helper.make_tensor_value_info("x", kind, feed.shape)], [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)]
-        model = helper.make_model(helper.make_graph(nodes, "pool", *ends), opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        ends = (
+            [helper.make_tensor_value_info("x", kind, feed.shape)],
+            [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        )
+        model = helper.make_model(
+            helper.make_graph(nodes, "pool", *ends), opset_imports=[helper.make_opsetid("", 17)], ir_version=8
+        )
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = CORES
-        settings.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows whoever runs next.
-        session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
+        settings.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # Or it slows whoever runs next.
+        session = onnxruntime.InferenceSession(
+            model.SerializeToString(), settings, providers=["CPUExecutionProvider"]
+        )
         name = "ONNX Runtime" + " in slabs" * (slabs > 1)
         yield Entry(name, lambda session=session, feed=feed: session.run(None, {"x": feed})[0], _restorer(x))
 
@@ -128,7 +161,13 @@ def _pytorch(case: Case, x: np.ndarray) -> Iterator[Entry]:
     if x.ndim == 5:
         tensors["PyTorch channels last"] = torch.from_numpy(x).movedim(-1, 1)
     for name, tensor in tensors.items():
-        yield Entry(name, lambda tensor=tensor: functions[case.method](tensor.float(), case.kernel, case.stride, case.padding), _restorer(x))
+        yield Entry(
+            name,
+            lambda tensor=tensor: functions[case.method](
+                tensor.float(), case.kernel, case.stride, case.padding
+            ),
+            _restorer(x),
+        )
 
 
 def entries(case: Case, x: np.ndarray) -> list[Entry]:

@@ -38,7 +38,9 @@ def _check(case: Case, name: str, theirs: np.ndarray, ours: np.ndarray) -> None:
     elif case.method == "avg" and ours.dtype.kind != "f":
         assert np.abs(theirs.astype("f4") - ours).max() <= 1, f"{name}: {case}"  # They round their own ways.
     else:
-        np.testing.assert_allclose(theirs, ours, rtol=1e-5 * (case.method == "avg"), err_msg=f"{name}: {case}")
+        np.testing.assert_allclose(
+            theirs, ours, rtol=1e-5 * (case.method == "avg"), err_msg=f"{name}: {case}"
+        )
 
 
 def _race(case: Case) -> tuple[float, float, dict[str, float]]:
@@ -62,7 +64,9 @@ def _race(case: Case) -> tuple[float, float, dict[str, float]]:
 
 def cases(folder: Path) -> dict[str, Table]:
     names = ["tinybrain", "SimpleITK", "ONNX Runtime", "tensorstore", "PyTorch", "scikit-image"]
-    summary = Table(["Case", OURS, "Fastest peer", "Speed-up", "Physical limit", "Over the limit", "Target"], [])
+    summary = Table(
+        ["Case", OURS, "Fastest peer", "Speed-up", "Physical limit", "Over the limit", "Target"], []
+    )
     everyone, gains = Table(["Case (ms)", OURS, *names], []), []
     for case in CASES:
         ours, limit, peers = _race(case)
@@ -70,7 +74,12 @@ def cases(folder: Path) -> dict[str, Table]:
         gains.append(gain := peers[fastest] / ours)
         summary.rows.append(
             [
-                *(str(case), milliseconds(ours), f"{milliseconds(peers[fastest])}, {fastest}", f"{gain:.1f}x"),
+                *(
+                    str(case),
+                    milliseconds(ours),
+                    f"{milliseconds(peers[fastest])}, {fastest}",
+                    f"{gain:.1f}x",
+                ),
                 *(milliseconds(limit), f"{ours / limit:.2f}x", verdict(gain >= 1.5 or ours <= 1.3 * limit)),
             ]
         )
@@ -88,24 +97,45 @@ def _torch_backward(method: str, x: np.ndarray, dzdy: np.ndarray, window: dict) 
     function = torch.nn.functional.max_pool3d if method == "max" else torch.nn.functional.avg_pool3d
     pooled = function(leaf, window["kernel"], window["stride"])
     upstream = torch.from_numpy(dzdy).reshape(pooled.shape)
-    return {"PyTorch": lambda: torch.autograd.grad(pooled, leaf, upstream, retain_graph=True)[0].numpy().reshape(x.shape)}
+    return {
+        "PyTorch": lambda: (
+            torch.autograd.grad(pooled, leaf, upstream, retain_graph=True)[0].numpy().reshape(x.shape)
+        )
+    }
 
 
 def others(folder: Path) -> dict[str, Table]:
     table = Table(["Case", OURS, "Peer", "Speed-up", "Target"], [])
 
     def add(label: str, ours: float, name: str, theirs: float) -> None:
-        table.rows.append([label, milliseconds(ours), f"{milliseconds(theirs)}, {name}", f"{theirs / ours:.1f}x", verdict(ours < theirs)])
+        table.rows.append(
+            [
+                label,
+                milliseconds(ours),
+                f"{milliseconds(theirs)}, {name}",
+                f"{theirs / ours:.1f}x",
+                verdict(ours < theirs),
+            ]
+        )
 
     x = volumes.scan((256, 512, 512), "float32")
     for method in ("max", "avg"):
         for window in ({"kernel": 2, "stride": 2}, {"kernel": 3, "stride": 2}):
             dzdy = poolcli.pool(x, "avg", **window)
-            calls = {OURS: lambda dzdy=dzdy, method=method, window=window: poolcli.pool_backward(x, dzdy, method, **window)}
+            calls = {
+                OURS: lambda dzdy=dzdy, method=method, window=window: poolcli.pool_backward(
+                    x, dzdy, method, **window
+                )
+            }
             calls |= _torch_backward(method, x, dzdy, window)
             np.testing.assert_allclose(calls[OURS](), calls["PyTorch"](), rtol=1e-5)
             times = race_calls(calls, 7)
-            add(f"float32 {method} {window['kernel']}, stride 2, backward", times[OURS], "PyTorch", times["PyTorch"])
+            add(
+                f"float32 {method} {window['kernel']}, stride 2, backward",
+                times[OURS],
+                "PyTorch",
+                times["PyTorch"],
+            )
     for case in MEDIANS:
         ours, _, peers = _race(case)
         add(str(case), ours, "tensorstore", peers["tensorstore"])
@@ -117,7 +147,10 @@ def scaling(folder: Path) -> dict[str, Table]:
     x = volumes.scan(SMALL, "float32")
 
     def compare(label: str, method: str, first: dict, second: dict, holds: object) -> None:
-        calls = {str(options): lambda options=options: poolcli.pool(x, method, **options) for options in (first, second)}
+        calls = {
+            str(options): lambda options=options: poolcli.pool(x, method, **options)
+            for options in (first, second)
+        }
         one, other = race_calls(calls, 25).values()
         times = f"{milliseconds(one)} and {milliseconds(other)}"
         table.rows.append([label, times, f"{one / other:.2f}", verdict(holds(one / other))])
@@ -129,5 +162,11 @@ def scaling(folder: Path) -> dict[str, Table]:
             compare(label, method, long, short, lambda ratio: ratio <= 2)
     for method in ("avg", "max"):
         label = f"{method} 7, stride 1: one thread against two (at least 1.7)"
-        compare(label, method, {"kernel": 7, "threads": 1}, {"kernel": 7, "threads": 2}, lambda ratio: ratio >= 1.7)
+        compare(
+            label,
+            method,
+            {"kernel": 7, "threads": 1},
+            {"kernel": 7, "threads": 2},
+            lambda ratio: ratio >= 1.7,
+        )
     return {"scaling": table}

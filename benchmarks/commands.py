@@ -58,13 +58,17 @@ def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds:
     ours = _load(outputs[OURS]).astype("i4")
     for name, path in outputs.items():
         # Peers round their own ways, and in a pyramid, at every level.
-        assert np.abs(_load(path) - ours).max() <= (2 if suffix == ".zarr" else 1), f"{name} differs on {suffix}"
+        assert np.abs(_load(path) - ours).max() <= (2 if suffix == ".zarr" else 1), (
+            f"{name} differs on {suffix}"
+        )
     return {name: Usage(times[name], peaks[name]) for name in commands}
 
 
 def _row(label: str, usages: Mapping[str, Usage], target: float) -> list[str]:
     ours = usages[OURS]
-    (fastest, peer), *rest = sorted(((name, each) for name, each in usages.items() if name != OURS), key=lambda pair: pair[1])
+    (fastest, peer), *rest = sorted(
+        ((name, each) for name, each in usages.items() if name != OURS), key=lambda pair: pair[1]
+    )
     gain = peer.seconds / ours.seconds
     return [
         label,
@@ -104,7 +108,11 @@ def files(folder: Path) -> dict[str, Table]:
     source.unlink()
 
     source = volumes.write(folder / "in.tif", GIB, "uint16")
-    contenders = {OURS: _ours(source), "tifffile + tinybrain": _peer("tifffile_tinybrain", source), "SimpleITK": _peer("simpleitk", source)}
+    contenders = {
+        OURS: _ours(source),
+        "tifffile + tinybrain": _peer("tifffile_tinybrain", source),
+        "SimpleITK": _peer("simpleitk", source),
+    }
     table.rows.append(_row("1 GiB uint16 `.tif`", _contest(folder, ".tif", contenders), 1.5))
     source.unlink()
 
@@ -133,7 +141,9 @@ def zarr(folder: Path) -> dict[str, Table]:
             "ngff-zarr (Dask)": _peer("ngff_zarr", source, "DASK_BIN_SHRINK", compressor),
             "ngff-zarr (ITK-Wasm)": _peer("ngff_zarr", source, "ITKWASM_BIN_SHRINK", compressor),
         }
-        table.rows.append(_row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3), 3))
+        table.rows.append(
+            _row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3), 3)
+        )
         contenders = {OURS: _ours(store), "tensorstore": _peer("tensorstore_driver", store)}
         table.rows.append(_row(f"1 GiB Zarr to Zarr, {label}", _contest(folder, ".zarr", contenders), 1))
     return {"zarr": table}
@@ -143,7 +153,9 @@ def _listing(folder: Path, scan: Path, count: int) -> Path:
     (scans := folder / f"scans{count}").mkdir()
     for number in range(count):
         os.link(scan, scans / f"{number:04}.nii.gz")
-    (listing := folder / f"list{count}.txt").write_text("".join(f"{path}\n" for path in sorted(scans.iterdir())))
+    (listing := folder / f"list{count}.txt").write_text(
+        "".join(f"{path}\n" for path in sorted(scans.iterdir()))
+    )
     return listing
 
 
@@ -156,9 +168,29 @@ def batches(folder: Path) -> dict[str, Table]:
     )
 
     def ours(listing: Path) -> Command:
-        return lambda output: [tool(OURS), "avg", "--factor", 2, "-q", "--from-list", listing, "--out-dir", output]
+        return lambda output: [
+            tool(OURS),
+            "avg",
+            "--factor",
+            2,
+            "-q",
+            "--from-list",
+            listing,
+            "--out-dir",
+            output,
+        ]
 
-    contenders = {OURS: ours(few), "niimath under xargs -P": lambda output: ["sh", "-c", script, niimath.bin, folder / "scans200", output]}
+    contenders = {
+        OURS: ours(few),
+        "niimath under xargs -P": lambda output: [
+            "sh",
+            "-c",
+            script,
+            niimath.bin,
+            folder / "scans200",
+            output,
+        ],
+    }
     usages = _contest(folder, "", contenders, 3)
     large = run(ours(many)(folder / "many"))
     same = verdict(large.peak_bytes <= 1.1 * usages[OURS].peak_bytes)
@@ -167,7 +199,13 @@ def batches(folder: Path) -> dict[str, Table]:
             HEADER[:-1],
             [
                 _row("200 `.nii.gz` scans of 3 MiB", usages, 1.5)[:-1],
-                ["2,000 of them", f"{large.seconds:.2f} s, {mebibytes(large.peak_bytes)}", "", "", f"same memory, within 10%: {same}"],
+                [
+                    "2,000 of them",
+                    f"{large.seconds:.2f} s, {mebibytes(large.peak_bytes)}",
+                    "",
+                    "",
+                    f"same memory, within 10%: {same}",
+                ],
             ],
         )
     }

@@ -49,7 +49,11 @@ def _bounded(folder: Path, *arguments: object) -> tuple[float, int, int]:
         os.sync()
         runs.append(_poolcli(*arguments, "--memory", "64M", environment=cache))
         _remove(Path(str(arguments[-1])))
-    return min(usage.seconds for usage in runs[1:]), max(usage.peak_bytes for usage in runs[1:]), runs[0].peak_bytes
+    return (
+        min(usage.seconds for usage in runs[1:]),
+        max(usage.peak_bytes for usage in runs[1:]),
+        runs[0].peak_bytes,
+    )
 
 
 def memory(folder: Path) -> dict[str, Table]:
@@ -58,11 +62,20 @@ def memory(folder: Path) -> dict[str, Table]:
         original = volumes.write(folder / "original.npy", shape, "uint16")
         for label, (name, command, output) in JOBS.items():
             # The usual libraries would take minutes to compress these, so poolcli converts them.
-            _poolcli("max", "--factor", 1, *("--compress", "gzip") * name.startswith("gzip"), original, folder / name)
+            _poolcli(
+                "max",
+                "--factor",
+                1,
+                *("--compress", "gzip") * name.startswith("gzip"),
+                original,
+                folder / name,
+            )
             found[label].append(_bounded(folder, *command, folder / name, folder / output))
             _remove(folder / name)
     growth = SHAPES["4 GiB"][0] / SHAPES["400 MiB"][0]
-    table = Table(["Job", *SHAPES, "Peak with an empty cache", f"Time for {growth:.1f}x the size", "Target"], [])
+    table = Table(
+        ["Job", *SHAPES, "Peak with an empty cache", f"Time for {growth:.1f}x the size", "Target"], []
+    )
     for label, (small, large) in found.items():
         cold, ratio = max(small[2], large[2]), large[0] / small[0]
         holds = max(small[1], large[1], cold) < BOUND and ratio <= growth
@@ -73,8 +86,16 @@ def memory(folder: Path) -> dict[str, Table]:
     window = ("--kernel", 3, "--stride", 2)
     _poolcli("avg", *window, x, dzdy := folder / "dzdy.npy")
     for method in ("max", "avg"):
-        seconds, peak, cold = _bounded(folder, "backward", "--method", method, *window, x, dzdy, folder / "dzdx.npy")
-        row = [f"backward {method} 3, stride 2, 1 GiB", f"{seconds:.2f} s, {mebibytes(peak)}", "", mebibytes(cold), ""]
+        seconds, peak, cold = _bounded(
+            folder, "backward", "--method", method, *window, x, dzdy, folder / "dzdx.npy"
+        )
+        row = [
+            f"backward {method} 3, stride 2, 1 GiB",
+            f"{seconds:.2f} s, {mebibytes(peak)}",
+            "",
+            mebibytes(cold),
+            "",
+        ]
         table.rows.append([*row, verdict(max(peak, cold) < BOUND)])
     return {"memory": table}
 
@@ -89,7 +110,9 @@ def _liars(folder: Path) -> list[Path]:
             header.write_to(file)
             file.write(bytes(4096))
     with (folder / "liar.npy").open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<u2", "fortran_order": False, "shape": (side,) * 3})
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<u2", "fortran_order": False, "shape": (side,) * 3}
+        )
     tifffile.imwrite(folder / "liar.tif", np.zeros((32, 32), "u2"), metadata=None)
     with tifffile.TiffFile(folder / "liar.tif", mode="r+") as file:
         for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
@@ -107,7 +130,9 @@ def _liars(folder: Path) -> list[Path]:
     with h5py.File(folder / "liar.h5", "w", libver="earliest") as file:
         file["data"] = np.load(small)
     content = (folder / "liar.h5").read_bytes()
-    (folder / "liar.h5").write_bytes(content.replace(struct.pack("<3q", 4, 32, 32), struct.pack("<3q", side, side, side)))
+    (folder / "liar.h5").write_bytes(
+        content.replace(struct.pack("<3q", 4, 32, 32), struct.pack("<3q", side, side, side))
+    )
     return sorted(folder.glob("liar.*"))
 
 
@@ -115,8 +140,17 @@ def faults(folder: Path) -> dict[str, Table]:
     table = Table(["Job", "Time", "Peak", "Target"], [])
     refusals = {path.name: _poolcli(*HALVE, path, folder / "out.npy", status=1) for path in _liars(folder)}
     seconds, peak = (max(column) for column in zip(*refusals.values(), strict=True))
-    label = f"Refusing a header that claims terabytes; the worst of {', '.join(name[4:] for name in refusals)}"
-    table.rows.append([label, f"{seconds:.2f} s", mebibytes(peak), f"2 s, 300 MiB: {verdict(seconds < 2 and peak < 300 * MIB)}"])
+    label = (
+        f"Refusing a header that claims terabytes; the worst of {', '.join(name[4:] for name in refusals)}"
+    )
+    table.rows.append(
+        [
+            label,
+            f"{seconds:.2f} s",
+            mebibytes(peak),
+            f"2 s, 300 MiB: {verdict(seconds < 2 and peak < 300 * MIB)}",
+        ]
+    )
 
     _poolcli("max", "--factor", 1, "--chunks", 4, folder / "small.npy", store := folder / "huge.zarr")
     metadata = json.loads((store / "0" / "zarr.json").read_text())
@@ -125,5 +159,12 @@ def faults(folder: Path) -> dict[str, Table]:
     (store / "0" / "zarr.json").write_text(json.dumps(metadata))
     shutil.rmtree(store / "0" / "c")
     seconds, peak = _poolcli("pyramid", "--explain", store, folder / "out.zarr")
-    table.rows.append(["`pyramid --explain` on a 100 TB store", f"{seconds:.2f} s", mebibytes(peak), f"2 s: {verdict(seconds < 2)}"])
+    table.rows.append(
+        [
+            "`pyramid --explain` on a 100 TB store",
+            f"{seconds:.2f} s",
+            mebibytes(peak),
+            f"2 s: {verdict(seconds < 2)}",
+        ]
+    )
     return {"faults": table}

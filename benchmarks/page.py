@@ -13,7 +13,18 @@ from benchmarks.timing import CORES, Table
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".png")
-PACKAGES = ("numba", "numpy", "tinybrain", "SimpleITK", "onnxruntime", "tensorstore", "torch", "scikit-image", "niimath", "ngff-zarr")
+PACKAGES = (
+    "numba",
+    "numpy",
+    "tinybrain",
+    "SimpleITK",
+    "onnxruntime",
+    "tensorstore",
+    "torch",
+    "scikit-image",
+    "niimath",
+    "ngff-zarr",
+)
 
 
 def markdown(table: Table) -> str:
@@ -25,7 +36,14 @@ def _machine() -> str:
     from poolcli.kernels.cache import host_cpu
 
     _, cpu, features = host_cpu()
-    vectors = next((name for flag, name in (("+avx512f", "AVX-512"), ("+avx2", "AVX2"), ("+neon", "NEON")) if flag in features), "")
+    vectors = next(
+        (
+            name
+            for flag, name in (("+avx512f", "AVX-512"), ("+avx2", "AVX2"), ("+neon", "NEON"))
+            if flag in features
+        ),
+        "",
+    )
     gibibytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
     return (
@@ -40,8 +58,13 @@ def _between_markers(name: str) -> re.Pattern[str]:
 
 def update(tables: Mapping[str, Table]) -> None:
     text = PAGE.read_text()
-    for name, content in {"machine": _machine(), **{name: markdown(table) for name, table in tables.items()}}.items():
-        text, found = _between_markers(name).subn(lambda match, content=content: f"{match[1]}{content}\n{match[3]}", text)
+    for name, content in {
+        "machine": _machine(),
+        **{name: markdown(table) for name, table in tables.items()},
+    }.items():
+        text, found = _between_markers(name).subn(
+            lambda match, content=content: f"{match[1]}{content}\n{match[3]}", text
+        )
         assert found == 1, f"{PAGE.name} has no place for {name}"
     PAGE.write_text(text)
     _draw(text)
@@ -51,7 +74,10 @@ def _speed_ups(text: str, name: str) -> list[tuple[str, float]]:
     match = _between_markers(name).search(text)
     rows = [line.strip("| ").split(" | ") for line in match[2].splitlines()[2:]] if match else []
     timed = [row for row in rows if row[1] and len(row) > 3 and row[3]]
-    return [(f"{row[0].split(';')[0].replace('`', '')}  [{row[2].rpartition(', ')[2]}]", float(row[3][:-1])) for row in timed]
+    return [
+        (f"{row[0].split(';')[0].replace('`', '')}  [{row[2].rpartition(', ')[2]}]", float(row[3][:-1]))
+        for row in timed
+    ]
 
 
 def _draw(text: str) -> None:
@@ -64,7 +90,11 @@ def _draw(text: str) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     axes = figure.subplots()
     for title, pairs in groups.items():
-        axes.bar_label(axes.barh([label for label, _ in pairs], [gain for _, gain in pairs], label=title), fmt="%.1fx", padding=3)
+        axes.bar_label(
+            axes.barh([label for label, _ in pairs], [gain for _, gain in pairs], label=title),
+            fmt="%.1fx",
+            padding=3,
+        )
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.08, y=0.01)

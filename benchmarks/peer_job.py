@@ -39,14 +39,18 @@ def h5py_tinybrain(source, target):
 
     with h5py.File(source) as big, h5py.File(target, "w") as small:
         data = big["data"]
-        small.create_dataset("data", data=halve(data[()]), chunks=data.chunks, compression="gzip", compression_opts=1)
+        small.create_dataset(
+            "data", data=halve(data[()]), chunks=data.chunks, compression="gzip", compression_opts=1
+        )
 
 
 def tensorstore_driver(source, target):
     import tensorstore
 
     context = tensorstore.Context({"file_io_sync": False})
-    big = tensorstore.open({"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{source}/0"}}, context=context).result()
+    big = tensorstore.open(
+        {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{source}/0"}}, context=context
+    ).result()
     view = tensorstore.downsample(big, (2, 2, 2), "mean")
     metadata = big.spec().to_json()["metadata"] | {"shape": list(view.shape)}
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{target}/0"}, "metadata": metadata}
@@ -61,7 +65,9 @@ def ngff_zarr(source, target, method, codec):
 
     image = ngff_zarr.to_ngff_image(tifffile.memmap(source, mode="r"), dims=("z", "y", "x"))
     factors = [dict.fromkeys("zyx", 2**level) for level in range(1, PYRAMID_LEVELS)]
-    levels = ngff_zarr.to_multiscales(image, factors, method=ngff_zarr.Methods[method], chunks=CHUNK, cache=False)
+    levels = ngff_zarr.to_multiscales(
+        image, factors, method=ngff_zarr.Methods[method], chunks=CHUNK, cache=False
+    )
     ngff_zarr.to_ngff_zarr(target, levels, version="0.5", compressors=[json.loads(codec)])
 
 

@@ -32,19 +32,28 @@ def startup(folder: Path) -> dict[str, Table]:
 
     def ours(cache: Path | str) -> float:
         (output := folder / "out.nii").unlink(missing_ok=True)
-        return run([tool(OURS), "avg", "--factor", 2, source, output], environment={"POOLCLI_CACHE_DIR": str(cache)}).seconds
+        return run(
+            [tool(OURS), "avg", "--factor", 2, source, output], environment={"POOLCLI_CACHE_DIR": str(cache)}
+        ).seconds
 
     def python(code: str) -> float:
         return run([sys.executable, "-c", code]).seconds
 
     warm = race({OURS: lambda: ours(folder / "cache"), "yardstick": lambda: python(IMPORTS)}, 25)
-    cold = race({OURS: lambda: ours(tempfile.mkdtemp(dir=folder)), "yardstick": lambda: python(TRIVIAL_LOOP)}, 5)
+    cold = race(
+        {OURS: lambda: ours(tempfile.mkdtemp(dir=folder)), "yardstick": lambda: python(TRIVIAL_LOOP)}, 5
+    )
     table = Table(["A 3 MiB `.nii`", OURS, "Yardstick", "Ratio", "Target"], [])
     for label, times, yardstick, most in (
         ("kernel in the cache", warm, f"`{IMPORTS}`", 1.5),
         ("empty cache", cold, "compiling one trivial Numba loop", 4),
     ):
         ratio = times[OURS] / times["yardstick"]
-        row = [label, milliseconds(times[OURS]), f"{milliseconds(times['yardstick'])}, {yardstick}", f"{ratio:.2f}"]
+        row = [
+            label,
+            milliseconds(times[OURS]),
+            f"{milliseconds(times['yardstick'])}, {yardstick}",
+            f"{ratio:.2f}",
+        ]
         table.rows.append([*row, f"at most {most}: {verdict(ratio <= most)}"])
     return {"startup": table}

@@ -28,7 +28,20 @@ def _volume(dtype: str, rest: tuple[int, ...] = PLANE, before: tuple[int, ...] =
 
 
 def _types() -> Iterator[Trial]:
-    for dtype in ("bool", "uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"):
+    for dtype in (
+        "bool",
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "int32",
+        "uint32",
+        "int64",
+        "uint64",
+        "float16",
+        "float32",
+        "float64",
+    ):
         yield dtype, _volume(dtype), HALVE
 
 
@@ -73,14 +86,19 @@ def costs(trials: Iterator[Trial]) -> dict[str, dict[str, float]]:
     found: dict[str, dict[str, float]] = {method: {} for method in BOTH}
     for label, x, options in trials:
         with warnings.catch_warnings(action="ignore"):
-            calls = {method: lambda x=x, method=method, options=options: poolcli.pool(x, method, **options) for method in BOTH}
+            calls = {
+                method: lambda x=x, method=method, options=options: poolcli.pool(x, method, **options)
+                for method in BOTH
+            }
             for method, seconds in race_calls(calls, 6).items():
                 found[method][label] = seconds * 1000 * 2**30 / x.nbytes
     return found
 
 
 def sweep(folder: Path) -> dict[str, Table]:
-    table = Table(["Sweep", "Method", "Cases", "Median, ms per GiB", "Dearest, over the median", "Within 3x"], [])
+    table = Table(
+        ["Sweep", "Method", "Cases", "Median, ms per GiB", "Dearest, over the median", "Within 3x"], []
+    )
     for title, trials in _groups():
         for method, by_label in costs(trials).items():
             print(title, method, {label: round(cost, 1) for label, cost in by_label.items()}, flush=True)
@@ -88,5 +106,14 @@ def sweep(folder: Path) -> dict[str, Table]:
             ranked = sorted(by_label, key=by_label.__getitem__, reverse=True)
             shown = [label for label in ranked if by_label[label] > 3 * median] or ranked[:1]
             dearest = "; ".join(f"{label}: {by_label[label] / median:.1f}x" for label in shown)
-            table.rows.append([title, method, str(len(ranked)), f"{median:.1f}", dearest, verdict(by_label[ranked[0]] <= 3 * median)])
+            table.rows.append(
+                [
+                    title,
+                    method,
+                    str(len(ranked)),
+                    f"{median:.1f}",
+                    dearest,
+                    verdict(by_label[ranked[0]] <= 3 * median),
+                ]
+            )
     return {"sweep": table}

@@ -44,7 +44,9 @@ def seconds_of(call: Callable[[], Any]) -> float:
     return elapsed
 
 
-def race(timers: Mapping[str, Callable[[], float]], rounds: int, peers: Sequence[str] = ()) -> dict[str, float]:
+def race(
+    timers: Mapping[str, Callable[[], float]], rounds: int, peers: Sequence[str] = ()
+) -> dict[str, float]:
     """Each contender's best time. A timer runs its contender once and returns the seconds."""
     best: dict[str, float] = {}
     for _ in range(rounds):
@@ -55,7 +57,9 @@ def race(timers: Mapping[str, Callable[[], float]], rounds: int, peers: Sequence
     return best
 
 
-def race_calls(calls: Mapping[str, Callable[[], Any]], rounds: int, peers: Sequence[str] = ()) -> dict[str, float]:
+def race_calls(
+    calls: Mapping[str, Callable[[], Any]], rounds: int, peers: Sequence[str] = ()
+) -> dict[str, float]:
     return race({name: lambda call=call: seconds_of(call) for name, call in calls.items()}, rounds, peers)
 
 

@@ -16,7 +16,9 @@ _DISTINCT_PLANES = 37
 def planes(shape: tuple[int, int, int], dtype: str) -> Iterator[np.ndarray]:
     """Smooth structure with noise inside an ellipse, and a quiet background, as in a scan."""
     rng = np.random.default_rng(0)
-    y, x = np.meshgrid(*(np.linspace(-1, 1, size, dtype="f4") for size in shape[1:]), indexing="ij", sparse=True)
+    y, x = np.meshgrid(
+        *(np.linspace(-1, 1, size, dtype="f4") for size in shape[1:]), indexing="ij", sparse=True
+    )
     inside = x * x + y * y < 0.8
     scale = 0.2 if np.dtype(dtype).itemsize == 1 else 1
     distinct = []
@@ -39,7 +41,9 @@ def scan(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 def labels(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     """Dense segments about 20 voxels across, with wavy borders that follow no window."""
     z, y, x = np.meshgrid(*(np.arange(size, dtype="f4") for size in shape), indexing="ij", sparse=True)
-    cells = [((own + 4 * np.sin(other / 7)) // 21 + 1).astype("u4") for own, other in ((z, y), (y, x), (x, z))]
+    cells = [
+        ((own + 4 * np.sin(other / 7)) // 21 + 1).astype("u4") for own, other in ((z, y), (y, x), (x, z))
+    ]
     return ((cells[0] * 7919 + cells[1]) * 104729 + cells[2]).astype(dtype)
 
 
@@ -58,15 +62,25 @@ def write(path: Path, shape: tuple[int, int, int], dtype: str) -> Path:
                 file.write(plane.tobytes())
     elif path.suffix == ".tif":
         size = np.prod(shape) * np.dtype(dtype).itemsize
-        tifffile.imwrite(path, stream, shape=shape, dtype=dtype, photometric="minisblack", bigtiff=size > 2**31)
+        tifffile.imwrite(
+            path, stream, shape=shape, dtype=dtype, photometric="minisblack", bigtiff=size > 2**31
+        )
     elif path.suffix == ".h5":
-        layout = {"chunks": (64, 64, 64), "compression": "gzip", "compression_opts": 1} if "gzip" in path.name else {}
+        layout = (
+            {"chunks": (64, 64, 64), "compression": "gzip", "compression_opts": 1}
+            if "gzip" in path.name
+            else {}
+        )
         with h5py.File(path, "w") as file:
             dataset = file.create_dataset("data", shape, dtype, **layout)
             for start in range(0, shape[0], 64):
-                dataset[start : start + 64] = np.stack([next(stream) for _ in range(min(64, shape[0] - start))])
+                dataset[start : start + 64] = np.stack(
+                    [next(stream) for _ in range(min(64, shape[0] - start))]
+                )
     else:
         with path.open("wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+            )
             file.writelines(plane.tobytes() for plane in stream)
     return path

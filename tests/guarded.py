@@ -18,9 +18,15 @@ GUARD = 4096
 POISON = 0xFF
 
 
+@contextlib.contextmanager
 def tuned_kernels():
     """Give small arrays the kernels that large ones get."""
-    return mock.patch.object(tables, "LEAST_TUNED_WORK", 0)
+    make_step.cache_clear()
+    try:
+        with mock.patch.object(tables, "LEAST_TUNED_WORK", 0):
+            yield
+    finally:
+        make_step.cache_clear()
 
 
 @contextlib.contextmanager
@@ -42,7 +48,9 @@ def guarded_memory():
     with mock.patch.object(scratch.Scratch, "_take", take):
         yield guarded
     for zone in zones:
-        assert (zone[:GUARD] == POISON).all() and (zone[-GUARD:] == POISON).all(), "a kernel wrote out of bounds"
+        assert (zone[:GUARD] == POISON).all() and (zone[-GUARD:] == POISON).all(), (
+            "a kernel wrote out of bounds"
+        )
 
 
 def in_blocks(arrays, method, options, most):
@@ -59,7 +67,10 @@ def in_blocks(arrays, method, options, most):
             for array, reaches in zip(arrays, step.reaches, strict=True):
                 if reaches:
                     part = array.transpose(order)[input_region(reaches, region)]
-                    assert all(size <= reach.span(n) for size, reach, n in zip(part.shape, reaches, block, strict=True))
+                    assert all(
+                        size <= reach.span(n)
+                        for size, reach, n in zip(part.shape, reaches, block, strict=True)
+                    )
                     inputs.append(guarded(part.shape, part.dtype))
                     inputs[-1][...] = part
             out = guarded(region_shape(region), step.dtype)

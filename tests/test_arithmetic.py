@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.kernels.selecting import sorting_network
+from poolcli.kernels.specs import sorting_network
 from tests import oracle
 from tests.guarded import assert_same_bits, in_blocks, tuned_kernels
 from tests.strategies import voxels
@@ -21,10 +21,14 @@ def test_every_float16_is_read_and_rounded_as_numpy_does():
     np.testing.assert_array_equal(poolcli.pool(halves, "max", factor=1), halves)
     pairs = np.stack([halves[:-1], halves[1:]], axis=1)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_array_equal(poolcli.pool(halves, "avg", kernel=2), pairs.astype("f8").mean(1).astype("f2"))
+        np.testing.assert_array_equal(
+            poolcli.pool(halves, "avg", kernel=2), pairs.astype("f8").mean(1).astype("f2")
+        )
 
 
-@pytest.mark.parametrize(("dtype", "factor"), [("u1", 2), ("i1", 6), ("i2", 4), ("u4", 3), ("i8", 4), ("u8", 3)])
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [("u1", 2), ("i1", 6), ("i2", 4), ("u4", 3), ("i8", 4), ("u8", 3)]
+)
 def test_integer_means_round_half_to_even_at_the_type_s_limits(dtype, factor):
     limits, rng = np.iinfo(dtype), np.random.default_rng(0)
     steps = rng.integers(0, 4, (2, 603)).astype(dtype)
@@ -40,7 +44,22 @@ def test_a_float64_mean_is_exact_in_a_long_window():
 
 
 def test_partial_sums_that_overflow_do_not_reach_the_result():
-    x = np.array([LARGEST, LARGEST, -LARGEST, -LARGEST, LARGEST, LARGEST, LARGEST, LARGEST, 5e-324, 5e-324, 5e-324, 5e-324])
+    x = np.array(
+        [
+            LARGEST,
+            LARGEST,
+            -LARGEST,
+            -LARGEST,
+            LARGEST,
+            LARGEST,
+            LARGEST,
+            LARGEST,
+            5e-324,
+            5e-324,
+            5e-324,
+            5e-324,
+        ]
+    )
     assert poolcli.pool(x, "avg", factor=4).tolist() == [0, LARGEST, 5e-324]
     assert poolcli.pool(x, "sum", factor=4).tolist() == [0, math.inf, 2e-323]
     norms = poolcli.pool(np.array([3e200, 4e200, 3e-200, 4e-200, 0, 0]), "lp", factor=2)
@@ -52,7 +71,9 @@ def test_long_overlapping_windows_keep_a_nan_to_its_own_and_ignore_block_edges(m
     x = voxels((45, 41, 70), dtype, 0, "tame")
     x[20, 20, 33] = np.nan if dtype != "u1" else 255
     options = {"kernel": (13, 11, 31), "stride": (1, 2, 1), "padding": (6, 0, 15)}
-    windows = [oracle.sliding(n, k, s, 1, (p, p)) for n, k, s, p in zip(x.shape, *options.values(), strict=True)]
+    windows = [
+        oracle.sliding(n, k, s, 1, (p, p)) for n, k, s, p in zip(x.shape, *options.values(), strict=True)
+    ]
     result = poolcli.pool(x, method, **options)
     np.testing.assert_allclose(result, oracle.fast_pool(x, windows, method), rtol=1e-6, atol=1e-7)
     assert_same_bits(in_blocks([x], method, options, 17), result)
@@ -65,12 +86,16 @@ def test_thin_and_wide_volumes(shape):
     counts = np.ones(shape, np.int64)
     totals = x.astype(np.int64)
     for axis in range(3):
-        totals, counts = (np.add.reduceat(each, np.arange(0, shape[axis], 2), axis) for each in (totals, counts))
+        totals, counts = (
+            np.add.reduceat(each, np.arange(0, shape[axis], 2), axis) for each in (totals, counts)
+        )
     np.testing.assert_array_equal(result, np.rint(totals / counts))
     assert_same_bits(in_blocks([x], "avg", {"factor": 2}, 77 if shape[2] < 99 else 7001), result)
 
 
-@pytest.mark.parametrize(("method", "options"), [("median", {}), ("mode", {}), ("percentile", {"percent": 29})])
+@pytest.mark.parametrize(
+    ("method", "options"), [("median", {}), ("mode", {}), ("percentile", {"percent": 29})]
+)
 @pytest.mark.parametrize("rules", [{}, {"nan": "omit", "ignore": 1}])
 def test_windows_too_large_for_a_sorting_network(method, options, rules):
     x = voxels((14, 14, 22), "f4", 0, "ties")
@@ -83,7 +108,7 @@ def test_sorting_networks_sort():
     for size in (*range(1, 40), 125, 255):
         rows = np.random.default_rng(size).random((size, 300))
         expected = np.sort(rows, axis=0)
-        for lower, upper in sorting_network(size)[1:]:
+        for lower, upper in sorting_network(size):
             rows[[lower, upper]] = np.sort(rows[[lower, upper]], axis=0)
         np.testing.assert_array_equal(rows, expected)
 
@@ -97,7 +122,16 @@ def test_a_percentile_s_place_is_worked_out_exactly():
 
 @pytest.mark.parametrize(
     ("dtype", "voxels_in_window", "expected"),
-    [("?", 255, "u1"), ("?", 256, "u2"), ("u1", 1, "u1"), ("u1", 257, "u2"), ("u1", 258, "u4"), ("i1", 256, "i2"), ("i1", 257, "i4"), ("f2", 2, "f4")],
+    [
+        ("?", 255, "u1"),
+        ("?", 256, "u2"),
+        ("u1", 1, "u1"),
+        ("u1", 257, "u2"),
+        ("u1", 258, "u4"),
+        ("i1", 256, "i2"),
+        ("i1", 257, "i4"),
+        ("f2", 2, "f4"),
+    ],
 )
 def test_a_sum_takes_the_narrowest_type_that_cannot_overflow(dtype, voxels_in_window, expected):
     extreme = {"?": 1, "u1": 255, "i1": -128, "f2": 65504}[dtype]
@@ -121,7 +155,13 @@ def test_dtype_converts_the_exact_result_once():
 
 @pytest.mark.parametrize(
     ("values", "source", "dtype"),
-    [([255, 256], "i2", "uint8"), ([-1, -1], "i2", "uint64"), ([np.nan, 1], "f4", "int32"), ([2**63, 2**63], "f4", "int64"), ([7e4, 7e4], "f4", "float16")],
+    [
+        ([255, 256], "i2", "uint8"),
+        ([-1, -1], "i2", "uint64"),
+        ([np.nan, 1], "f4", "int32"),
+        ([2**63, 2**63], "f4", "int64"),
+        ([7e4, 7e4], "f4", "float16"),
+    ],
 )
 @pytest.mark.parametrize("method", ["avg", "max"])
 def test_a_value_that_does_not_fit_is_an_error(values, source, dtype, method):

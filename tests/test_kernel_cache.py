@@ -25,7 +25,9 @@ print(*poolcli.pool(numpy.arange(6, dtype="u1"), "max", factor=2), "numba" in sy
 
 def start(folder):
     environment = os.environ | {"POOLCLI_CACHE_DIR": str(folder)}
-    return subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True
+    )
 
 
 def pools_correctly():
@@ -63,7 +65,9 @@ def test_a_corrupt_entry_is_compiled_again_and_replaced(tmp_path, compiled):
     assert pools_correctly() and pools_correctly() and len(compiled) == 1
     (entry,) = (tmp_path / "cache").iterdir()
     good = entry.read_bytes()
-    for number, bad in enumerate((b"", good[:-100], good[:-500] + bytes(100) + good[-400:], os.urandom(999)), 2):
+    for number, bad in enumerate(
+        (b"", good[:-100], good[:-500] + bytes(100) + good[-400:], os.urandom(999)), 2
+    ):
         entry.write_bytes(bad)
         assert pools_correctly() and pools_correctly() and len(compiled) == number
 
@@ -90,7 +94,10 @@ def test_numba_takes_over_where_objects_cannot_be_loaded(compiled, monkeypatch):
     assert pools_correctly() and pools_correctly() and len(compiled) == 2
 
 
-@pytest.mark.parametrize(("method", "options"), [("avg", {"kernel": 11}), ("mode", {"factor": 8}), ("lp", {"factor": 2, "power": 1.5})])
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [("avg", {"kernel": 11}), ("mode", {"factor": 8}), ("lp", {"factor": 2, "power": 1.5})],
+)
 def test_every_kernel_family_runs_without_numba(tmp_path, compiled, method, options):
     x = np.ones((24, 24, 24), "i8")
     for _ in range(2):
@@ -99,11 +106,16 @@ def test_every_kernel_family_runs_without_numba(tmp_path, compiled, method, opti
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
-@pytest.mark.parametrize(("dtype", "method", "instruction"), [("u2", "avg", "paddd"), ("f4", "avg", "addpd"), ("u1", "max", "pmaxub")])
+@pytest.mark.parametrize(
+    ("dtype", "method", "instruction"),
+    [("u2", "avg", "paddd"), ("f4", "avg", "addpd"), ("u1", "max", "pmaxub")],
+)
 def test_inner_loops_are_vector_instructions(dtype, method, instruction):
     plan = plan_pooling(Volume.plain((256, 256, 256), np.dtype(dtype)), make_request(method, factor=2))
     (only_pass,) = PoolingStep(plan.operation).runner.passes
     machine = cache.target_machine()
-    assembly = machine.emit_assembly(compiler.standalone_module(compiler.compile_kernel(only_pass.spec), machine))
+    assembly = machine.emit_assembly(
+        compiler.standalone_module(compiler.compile_kernel(only_pass.spec), machine)
+    )
     assert re.search(rf"\bv?{instruction}\b", assembly)
     assert "gather" not in assembly

@@ -90,7 +90,9 @@ def test_the_gradient_of_a_linear_method_is_its_transpose(method, case, count_pa
     assert np.sum(y * dzdy) == pytest.approx(np.sum(case.x * dzdx), abs=1e-7)
 
 
-@pytest.mark.parametrize(("method", "options"), [("max", {}), ("min", {}), ("lp", {}), ("lp", {"power": 3.5})])
+@pytest.mark.parametrize(
+    ("method", "options"), [("max", {}), ("min", {}), ("lp", {}), ("lp", {"power": 3.5})]
+)
 @given(case=cases(dtypes=["f8"], flavours=["tame"], most_work=2000))
 def test_gradients_match_finite_differences(method, options, case):
     options = options | case.options

@@ -56,7 +56,11 @@ def by_letter(options, axes):
     """The same window options in the named form, which holds wherever a format moves the axes."""
     letters = [letter for letter in axes if letter in "xyz"]
     lists = {name: values for name, values in options.items() if isinstance(values, list)}
-    return {**options, **{name: dict(zip(letters, values, strict=True)) for name, values in lists.items()}, "axes": None}
+    return {
+        **options,
+        **{name: dict(zip(letters, values, strict=True)) for name, values in lists.items()},
+        "axes": None,
+    }
 
 
 @settings(max_examples=settings().max_examples * 3)
@@ -111,8 +115,13 @@ def test_a_stream_whose_planes_exceed_the_memory_is_spooled(tmp_path):
     nibabel.save(nibabel.Nifti1Image(x, np.eye(4)), source := tmp_path / "in.nii.gz")
     job = planned([source], tmp_path / "out.nii.gz", "avg", factor=2, memory="1K")
     assert [stage.operation is not None for stage in job.stages] == [False, True]
-    assert report("avg", "--factor", 2, "--memory", "1K", source, tmp_path / "out.nii.gz")["memory_bytes"] <= 1024
-    assert_same_bits(np.asarray(nibabel.load(tmp_path / "out.nii.gz").dataobj), poolcli.pool(x, "avg", factor=2))
+    assert (
+        report("avg", "--factor", 2, "--memory", "1K", source, tmp_path / "out.nii.gz")["memory_bytes"]
+        <= 1024
+    )
+    assert_same_bits(
+        np.asarray(nibabel.load(tmp_path / "out.nii.gz").dataobj), poolcli.pool(x, "avg", factor=2)
+    )
 
 
 def test_a_window_larger_than_the_memory_says_what_it_needs(tmp_path):
@@ -128,8 +137,12 @@ def test_overlapping_windows_inflate_a_stream_once(tmp_path, monkeypatch):
     with registry.open_input(source)[1] as opened:
         kind, sizes = type(opened), []
     plain_read = kind.read
-    monkeypatch.setattr(kind, "read", lambda self, at, out: (sizes.append(out.size), plain_read(self, at, out)))
-    poolcli.pool_file(source, tmp_path / "out.nii", "max", kernel=5, stride=2, padding=2, memory="12K", threads=2)
+    monkeypatch.setattr(
+        kind, "read", lambda self, at, out: (sizes.append(out.size), plain_read(self, at, out))
+    )
+    poolcli.pool_file(
+        source, tmp_path / "out.nii", "max", kernel=5, stride=2, padding=2, memory="12K", threads=2
+    )
     assert len(sizes) > 5 and sum(sizes) == x.size
 
 
@@ -146,5 +159,7 @@ def test_blocks_of_a_large_chunked_volume_decode_each_chunk_about_once(tmp_path,
 def test_a_page_larger_than_the_memory_is_split(tmp_path):
     x = voxels((1200, 1600), "u1", 0)
     tifffile.imwrite(source := tmp_path / "in.tif", x, compression="zlib", tile=(32, 32))
-    assert report("max", "--factor", 2, "--memory", "1M", source, tmp_path / "out.tif")["memory_bytes"] <= 2**20
+    assert (
+        report("max", "--factor", 2, "--memory", "1M", source, tmp_path / "out.tif")["memory_bytes"] <= 2**20
+    )
     assert_same_bits(tifffile.imread(tmp_path / "out.tif"), x.reshape(600, 2, 800, 2).max((1, 3)))

@@ -10,17 +10,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from poolcli.kernels.folding import Folder
-from poolcli.kernels.launch import Launcher
+from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import WindowSpec, WinnerSpec
-from poolcli.kernels.tables import Arrangement, dense_pitches, tables_for
+from poolcli.kernels.tables import Arrangement, dense_pitches, pitches, tables_for
 from poolcli.kernels.tiling import TiledStep
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.backward import Surroundings, transposed
 from poolcli.planning.grid import relative
 from poolcli.planning.operation import Operation, Voxels
 from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import Reach, Window, input_region, parts
+from poolcli.planning.window import Reach, Sliding, Window, input_region, parts
 
 _FLOAT64 = np.dtype("float64")
 _WINNER_LANES = 512
@@ -40,8 +40,16 @@ class _GradientStep(TiledStep):
         self._upstream = operation.upstream
         self._holders = tuple(transposed(window) for window in operation.windows)
         self._surroundings = tuple(Surroundings(window) for window in operation.windows)
+        if self.kernel_type == np.float16:
+            self.kernel_type = _FLOAT64  # Shares are added up first, and rounded once.
         self.shape = operation.input_shape
         self.reaches = (self._surroundings if needs_input else None, self._holders)
+
+    def _reach(self, axis: int, outputs: int) -> int:
+        # Even tiles mostly end where windows do, so the worst case of Surroundings would mislead the tiling.
+        window = self._operation.windows[axis]
+        pace = math.ceil(window.pace)
+        return min(-(-outputs // pace) * pace + 2 * max(window.span(1) - pace, 0), window.length)
 
     def _gradient(self, stored: np.ndarray, dtype: np.dtype) -> np.ndarray:
         gradient = scratch.copy("gradient", stored, dtype)
@@ -65,19 +73,28 @@ class SpreadStep(_GradientStep):
 
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation, needs_input=operation.voxels.skips)
-        self._spread = Folder(self._holders, Voxels(_FLOAT64), "sum", self._spread_type())
+        self._line = Arrangement.of(operation.windows).axis
+        self._spreading = self._holders
+        window = operation.windows[self._line]
+        if isinstance(window, Sliding) and 1 < window.stride <= window.length:
+            # With zeros between its values, DZDY spreads along the line by a sliding window, which vectorises.
+            low = window.extent - 1 - window.low
+            stuffed = Sliding(
+                window.length + window.low, window.length, window.kernel, 1, window.dilation, low
+            )
+            self._spreading = (*self._holders[: self._line], stuffed, *self._holders[self._line + 1 :])
+        self._spread = Folder(self._spreading, Voxels(_FLOAT64), "sum", self.kernel_type)
         self._count = Folder(operation.windows, Voxels(np.dtype(bool)), "sum", _FLOAT64)
         self.whole_axes = max(self._spread.whole_axes, self._count.whole_axes * operation.voxels.skips)
         self.dense_from = self._spread.dense_from
 
-    def _spread_type(self) -> np.dtype:
-        if self.kernel_type == np.float16:
-            self.kernel_type = _FLOAT64
-        return self.kernel_type
-
     def working_bytes(self, tile: Shape) -> int:
         windows = _spans(self._holders, tile)
-        working = self._spread.scratch_bytes(tile) + 24 * math.prod(windows)
+        working = (
+            self._spread.scratch_bytes(tile)
+            + 24 * math.prod(windows)
+            + 8 * math.prod(_spans(self._spreading, tile))
+        )
         if self._operation.voxels.skips:
             working += 3 * math.prod(_spans(self._surroundings, tile)) + self._count.scratch_bytes(windows)
         return working
@@ -97,9 +114,24 @@ class SpreadStep(_GradientStep):
                 self._count.run(counted[held], present, windows)
                 weight = np.maximum(present + (weight - real), 1)
             gradient /= weight
+        if self._spreading is not self._holders:
+            gradient = self._stuffed(gradient, windows[self._line].start, region[self._line])
         self._spread.run(gradient, target, region)
         if counted is not None:
             np.copyto(target, 0, where=~counted[own])
+
+    def _stuffed(self, gradient: np.ndarray, first_window: int, voxels: slice) -> np.ndarray:
+        """`gradient` with each window's value where that window starts along the padded line."""
+        axis, stride = self._line, int(self._operation.windows[self._line].pace)
+        places = self._spreading[axis].inputs(voxels)
+        shape = (*gradient.shape[:axis], places.stop - places.start, *gradient.shape[axis + 1 :])
+        stuffed = scratch.array("stuffed", shape, _FLOAT64)
+        stuffed.fill(0)
+        first = -(-places.start // stride)
+        starts = stuffed.swapaxes(0, axis)[first * stride - places.start :: stride]
+        values = gradient.swapaxes(0, axis)[first - first_window :][: len(starts)]
+        starts[: len(values)] = values
+        return stuffed
 
     def _counted(self, stored: np.ndarray) -> np.ndarray:
         voxels = self._operation.voxels
@@ -126,7 +158,6 @@ def _window_sizes(windows: tuple[Window, ...], count_pad: bool) -> tuple[np.ndar
 class _ScatterStep(_GradientStep):
     """Visits the windows that meet a tile in storage order, and adds their shares into a copy of its surroundings."""
 
-    tile_bytes = 2 * 2**20
     _gradient_type: np.dtype = _FLOAT64
     _total_type: np.dtype = _FLOAT64
 
@@ -136,8 +167,6 @@ class _ScatterStep(_GradientStep):
         self._arrangement = arrangement
         self.whole_axes = arrangement.channel_axes
         self.dense_from = len(self.shape)
-        if self.kernel_type == np.float16:
-            self.kernel_type = _FLOAT64
 
     @abstractmethod
     def _scatter(
@@ -152,12 +181,21 @@ class _ScatterStep(_GradientStep):
     def table_bytes(self, tile: Shape) -> int:
         return self._arrangement.table_bytes(self._operation.windows, _spans(self._holders, tile))
 
+    def _share_offsets(self, source: np.ndarray, target: np.ndarray) -> bool:
+        """Whether one offset of 32 bits finds a voxel in both."""
+        is_near = (
+            sum(abs(pitch) * length for pitch, length in zip(pitches(source), source.shape, strict=True))
+            < 2**31
+        )
+        are_dense = all(is_dense_from(array, self._arrangement.axis) for array in (source, target))
+        return is_near and are_dense and pitches(source) == pitches(target)
+
     def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
         windows, held, own = self._regions(region)
         source = inputs[0][held]
-        if not (source.flags.c_contiguous and source.flags.aligned):
+        in_place = held == own and target.dtype == self._total_type and self._share_offsets(source, target)
+        if not in_place and not is_dense_from(source, 0):
             source = scratch.copy("dense source", source)
-        in_place = held == own and target.flags.c_contiguous and target.dtype == self._total_type
         totals = target if in_place else scratch.array("totals", source.shape, self._total_type)
         totals.fill(0)
         self._scatter(source, self._gradient(inputs[1], self._gradient_type), totals, windows)
@@ -203,31 +241,24 @@ class WinnerStep(_ScatterStep):
         by_priority = dense_pitches(tuple(source.shape[axis] for axis in tie_order))
         rank_pitches = tuple(by_priority[tie_order.index(axis)] for axis in range(source.ndim))
         tables, ranks = (
-            tables_for(arrangement, own, own, False, pitches, gradient_pitches, strip)
-            for pitches in (dense_pitches(source.shape), rank_pitches)
+            tables_for(arrangement, own, own, False, steps, gradient_pitches, strip)
+            for steps in (pitches(source), rank_pitches)
         )
         tap_rank = np.array([rank_pitches[arrangement.axis] * own[arrangement.axis].dilation])
         lanes = tables.header.strip * arrangement.line.channels
         value_bytes, index_bytes = (
             lanes * each.itemsize for each in (self._spec.reader.value_type, self._index)
         )
-        assert totals.shape == source.shape
         self._launch(
             self._spec,
             tables,
             source,
             gradient,
             item_bytes=(self._operation.voxels.dtype.itemsize, self._gradient_type.itemsize),
-            dense_from=0,
-            extras=(*ranks.arrays[:3], tap_rank, totals),
-            buffers=(
-                *[8 * tables.most_rows] * 2,
-                value_bytes,
-                value_bytes,
-                4 * lanes,
-                index_bytes,
-                index_bytes,
-            ),
+            dense_from=arrangement.axis,
+            extras=(*ranks.arrays[:3], tap_rank),
+            twin=totals,
+            buffers=(*[tables.list_bytes] * 2, value_bytes, index_bytes, index_bytes),
         )
 
 
@@ -238,5 +269,4 @@ class NormStep(_ScatterStep):
         self._visitor = Visitor(operation.windows, spec, self._launch)
 
     def _scatter(self, source: np.ndarray, gradient: np.ndarray, totals: np.ndarray, windows: Region) -> None:
-        assert totals.shape == source.shape
-        self._visitor.run_with(source, gradient, windows, totals)
+        self._visitor.run_with(source, gradient, windows, twin=totals)

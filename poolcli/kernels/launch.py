@@ -38,6 +38,13 @@ def is_dense_from(array: np.ndarray, axis: int) -> bool:
     return True
 
 
+def _same_layout(one: np.ndarray, other: np.ndarray) -> bool:
+    steps = zip(one.shape, one.strides, other.strides, strict=True)
+    return one.shape == other.shape and all(
+        length == 1 or own * other.itemsize == others * one.itemsize for length, own, others in steps
+    )
+
+
 class Launcher:
     """Calls kernels with one set of reading rules."""
 
@@ -58,15 +65,21 @@ class Launcher:
         item_bytes: tuple[int, int],
         dense_from: int,
         extras: tuple[np.ndarray, ...] = (),
+        twin: np.ndarray | None = None,
         buffers: tuple[int, ...] = (),
     ) -> bool:
-        """Run a kernel; True if it met an overflow. `buffers` are the sizes in bytes of its working memory."""
+        """Run a kernel; True if it met an overflow.
+
+        After the tables it gets `extras`, then `twin`, which it indexes with the source's offsets, then
+        working memory of the sizes in `buffers`.
+        """
         fits = (
             (source.shape, target.shape) == (tables.source_shape, tables.target_shape)
             and (source.itemsize, target.itemsize) == item_bytes
             and is_dense_from(source, dense_from)
             and is_dense_from(target, dense_from)
             and all(extra.flags.c_contiguous for extra in extras)
+            and (twin is None or _same_layout(twin, source))
         )
         if not fits:
             raise AssertionError(f"arrays of {source.shape} and {target.shape} do not match {spec}")
@@ -76,7 +89,7 @@ class Launcher:
                 address_of(target),
                 *self._settings,
                 *tables.addresses,
-                *map(address_of, extras),
+                *map(address_of, extras if twin is None else (*extras, twin)),
                 *(scratch.address(f"buffer {number}", size) for number, size in enumerate(buffers)),
             )
         )

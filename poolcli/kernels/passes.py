@@ -63,12 +63,11 @@ class FoldPass:
         self.dense_from = axis
         self._state_bytes = state_bytes = reduction.state_bytes
         self._item_bytes = (
-            state_bytes if takes_states else np.dtype(reduction.reader.dtype).itemsize,
+            reduction.source_bytes(takes_states),
             state_bytes if result is None else result.itemsize,
         )
-        self._extent = line.dilation * (line.kernel - 1) + 1
         fitting = _LINE_BYTES // (state_bytes * line.channels * line.stride) // 64 * 64
-        self._strip = max(fitting, SHORTEST_GOOD_ROW // line.channels, 2 * self._extent // line.stride, 1)
+        self._strip = max(fitting, SHORTEST_GOOD_ROW // line.channels, 2 * line.extent // line.stride, 1)
         self.depth = -(-rows // self.spec.group) + 2 * self.spec.group + _line_depth(line, windows[axis])
 
     def _buffers(self, length: int, count: int) -> tuple[int, int, int]:
@@ -78,18 +77,14 @@ class FoldPass:
         if not line.kernel:
             return length * size, 0, 0
         strip = min(self._strip, count)
-        span = (strip - 1) * line.stride + self._extent
-        splits = line.kernel > LONGEST_DIRECT_WINDOW * line.stride
-        return (
-            span * size,
-            strip * size,
-            span * size * (math.ceil(math.log(line.kernel, SPLIT_TAPS)) + 1) * splits,
-        )
+        span = strip * line.stride + line.extent  # With room for a last cell to be read whole.
+        spares = 0 if line.form == "direct" else _splits(line) + 2
+        return span * size, strip * size, spares * span * size
 
     def scratch_bytes(self, tile: Shape) -> int:
         axis = self.arrangement.axis
         rows = math.prod(self.windows[outer].most_taps for outer in self.arrangement.outer_axes(len(tile)))
-        return 8 * rows + sum(self._buffers(self.windows[axis].span(tile[axis]), tile[axis]))
+        return 16 * rows + sum(self._buffers(self.windows[axis].span(tile[axis]), tile[axis]))
 
     def run(
         self,
@@ -103,7 +98,7 @@ class FoldPass:
         tables = tables_for(
             self.arrangement, windows, counted, count_pad, pitches(source), pitches(target), self._strip
         )
-        buffers = (8 * tables.most_rows, *self._buffers(tables.header.length, tables.header.outputs))
+        buffers = (tables.list_bytes, *self._buffers(tables.header.length, tables.header.outputs))
         return launch(
             self.spec,
             tables,
@@ -122,9 +117,13 @@ def _group(rows: int) -> int:
 
 def _line_depth(line: Line, window: Window) -> int:
     """The most roundings that folding along the line puts one value through."""
-    if line.kernel > LONGEST_DIRECT_WINDOW * line.stride:
-        return LONGEST_DIRECT_WINDOW + SPLIT_TAPS * math.ceil(math.log(line.kernel, SPLIT_TAPS))
-    return window.most_taps
+    if not line.kernel or line.form == "direct":
+        return window.most_taps
+    return 2 * LONGEST_DIRECT_WINDOW + SPLIT_TAPS * _splits(line)
+
+
+def _splits(line: Line) -> int:
+    return math.ceil(math.log(line.kernel, SPLIT_TAPS))
 
 
 @dataclass(frozen=True)
@@ -177,7 +176,7 @@ class ScanPass:
         self.depth = self._taps = windows[axis].most_taps
         self._state_bytes = state_bytes = reduction.state_bytes
         self._item_bytes = (
-            state_bytes if takes_states else np.dtype(reduction.reader.dtype).itemsize,
+            reduction.source_bytes(takes_states),
             state_bytes,
         )
         strip_bytes = max(min(_SCAN_STRIP_BYTES, _SCAN_BYTES // self._taps), 512)

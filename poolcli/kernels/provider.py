@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from poolcli.kernels.forward import ComplexStep, PoolingStep
@@ -9,6 +10,7 @@ from poolcli.planning.operation import Operation
 from poolcli.planning.step import Step
 
 
+@functools.lru_cache(maxsize=32)
 def make_step(operation: Operation) -> Step:
     if operation.upstream is None:
         return ComplexStep(operation) if operation.voxels.dtype.kind == "c" else PoolingStep(operation)

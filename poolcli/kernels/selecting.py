@@ -9,7 +9,7 @@ import numpy as np
 
 from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.scratch import scratch
-from poolcli.kernels.specs import NAN_SEEN, NetworkSpec, WindowSpec
+from poolcli.kernels.specs import NAN_SEEN, NetworkSpec, WindowSpec, sorting_network
 from poolcli.kernels.tables import Arrangement, is_small, pitches, tables_for
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.operation import Operation
@@ -17,21 +17,13 @@ from poolcli.planning.volume import Region, Shape
 from poolcli.planning.window import parts
 
 _SLOT_BYTES = 16 * 2**10
+_MOST_UNROLLED_SLOTS = 27
 _COUNT = np.dtype("int64")
 
 
 @functools.cache
-def sorting_network(size: int) -> np.ndarray:
-    """Batcher's merge exchange for any size: the size, the number of swaps, then each swap's two slots."""
-    swaps = []
-    top = 2 ** max((size - 1).bit_length() - 1, 0)
-    bit = top
-    while bit:
-        limit, match, distance = top, 0, bit
-        while distance:
-            swaps += [(slot, slot + distance) for slot in range(size - distance) if slot & bit == match]
-            limit, match, distance = limit // 2, bit, limit - bit
-        bit //= 2
+def _network_table(size: int) -> np.ndarray:
+    swaps = sorting_network(size)
     return np.array([(size, len(swaps)), *swaps], np.int64)
 
 
@@ -57,15 +49,23 @@ class NetworkSelector:
         slots, reader = _slots(operation, self._arrangement), self._launch.reader
         value_bytes = reader.value_type.itemsize
         lanes = min(max(2 ** int(math.log2(_SLOT_BYTES / (slots * value_bytes))), 64), 512)
-        lanes = 64 if is_small(operation.windows) else lanes
-        spec = NetworkSpec(reader, result.name, self._arrangement.line, lanes, "rank")
+        unrolled = slots if slots <= _MOST_UNROLLED_SLOTS else 0
+        if is_small(operation.windows):
+            lanes, unrolled = 64, 0
+        spec = NetworkSpec(reader, result.name, self._arrangement.line, lanes, unrolled, "rank")
         if operation.method.name == "mode":
             spec = spec._replace(pick="largest mode" if operation.descending else "smallest mode")
         self._spec = spec
         self._ranks = np.array([0, *(operation.rank(count) for count in range(1, slots + 1))], np.int64)
         self._slots = slots
         self._item_bytes = operation.voxels.dtype.itemsize, result.itemsize
-        self._buffers = (8 * slots, slots * lanes * value_bytes, lanes * value_bytes, 4 * lanes, 8 * lanes)
+        self._buffers = (
+            16 * slots,
+            slots * spec.pitch * value_bytes,
+            lanes * value_bytes,
+            4 * lanes,
+            8 * lanes,
+        )
 
     def scratch_bytes(self, tile: Shape) -> int:
         return sum(self._buffers)
@@ -86,7 +86,7 @@ class NetworkSelector:
             target,
             item_bytes=self._item_bytes,
             dense_from=axis,
-            extras=(sorting_network(self._slots), self._ranks),
+            extras=(_network_table(self._slots), self._ranks),
             buffers=self._buffers,
         )
 

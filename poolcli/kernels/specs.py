@@ -9,6 +9,14 @@ import numpy as np
 from poolcli.planning.operation import Voxels
 
 
+SPLIT_TAPS = 5
+LONGEST_DIRECT_WINDOW = 8
+"""A sliding window longer than this is folded as windows of SPLIT_TAPS, then as a window of those."""
+
+_WIDEST_SHUFFLE = 8  # The longest stride, in elements, that LLVM loads by shuffles.
+_SPARSE_STRIDE = 32  # From here on, folding where no window starts wastes more than vectors gain.
+
+
 class Reader(NamedTuple):
     dtype: str
     swapped: bool
@@ -53,6 +61,9 @@ class Reduction(NamedTuple):
     def state_bytes(self) -> int:
         return np.dtype(self.lane).itemsize * (1 + self.paired + self.reader.skips)
 
+    def source_bytes(self, takes_states: bool) -> int:
+        return self.state_bytes if takes_states else np.dtype(self.reader.dtype).itemsize
+
 
 class Line(NamedTuple):
     """The window along the axis that is vectorised."""
@@ -62,6 +73,18 @@ class Line(NamedTuple):
     stride: int
     dilation: int
     channels: int
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def form(self) -> Literal["direct", "cells", "everywhere"]:
+        """How a regular window is folded; see jit/line.py."""
+        if self.stride > 1 and self.dilation == 1 and self.stride * self.channels <= _WIDEST_SHUFFLE:
+            return "direct" if self.kernel == self.stride else "cells"
+        is_sparse = self.stride >= _SPARSE_STRIDE and self.kernel <= LONGEST_DIRECT_WINDOW * self.stride
+        return "direct" if is_sparse else "everywhere"
 
 
 class FoldSpec(NamedTuple):
@@ -89,7 +112,27 @@ class NetworkSpec(NamedTuple):
     result: str
     line: Line
     lanes: int
+    unrolled: int
+    """The number of slots, if a lane's fit in registers; else 0, and the network is read from a table."""
     pick: Literal["rank", "smallest mode", "largest mode"]
+
+    @property
+    def pitch(self) -> int:
+        """Elements from slot to slot. A power of two would put them all in the same cache sets."""
+        return self.lanes + 64 // self.reader.value_type.itemsize
+
+
+def sorting_network(size: int) -> list[tuple[int, int]]:
+    """The compare-and-swaps of Batcher's merge exchange, which sorts any number of values."""
+    swaps = []
+    top = bit = 2 ** max((size - 1).bit_length() - 1, 0)
+    while bit:
+        limit, match, distance = top, 0, bit
+        while distance:
+            swaps += [(slot, slot + distance) for slot in range(size - distance) if slot & bit == match]
+            limit, match, distance = limit // 2, bit, limit - bit
+        bit //= 2
+    return swaps
 
 
 class WinnerSpec(NamedTuple):
@@ -129,6 +172,8 @@ class Header(NamedTuple):
     rows: int
     row_pitch: int
     """Elements between the rows of one window."""
+    lookahead: int
+    """Elements from a voxel to the one to prefetch."""
     target_pitch: int
     length: int
     outputs: int
@@ -174,9 +219,6 @@ class Numbers(NamedTuple):
 
 
 PLANE_FIELDS = 4
-SPLIT_TAPS = 5
-LONGEST_DIRECT_WINDOW = 8
-"""A sliding window longer than this is folded as windows of SPLIT_TAPS, then as a window of those."""
 
 NAN_SEEN = 2**8
 IGNORED_SEEN = 2**16

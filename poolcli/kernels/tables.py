@@ -25,6 +25,8 @@ SHORTEST_GOOD_ROW = 64
 LEAST_TUNED_WORK = 2**18
 """Below so many voxel visits, one general kernel serves every window: tuning could not repay its compiling."""
 
+_LOOKAHEAD = 512
+_LONG_ROW = 2048
 _NOTHING = Sliding.identity(1)
 _ENTRY_BYTES = 8 * len(Entry._fields)
 
@@ -85,7 +87,8 @@ class Arrangement(NamedTuple):
 @dataclass(frozen=True)
 class Tables:
     header: Header
-    most_rows: int
+    list_bytes: int
+    """The room that a kernel needs to list one output row's input rows."""
     source_shape: Shape
     target_shape: Shape
     arrays: tuple[np.ndarray, ...]
@@ -152,6 +155,14 @@ def _planes(axes: list[tuple[np.ndarray, int, int, int]]) -> np.ndarray:
     return np.concatenate([fields, packed], axis=1)
 
 
+def _lookahead(rows: np.ndarray, row_elements: int) -> int:
+    """Some way further along a long row, else the same place some output rows later."""
+    if row_elements > _LONG_ROW or len(rows) < 2:
+        return _LOOKAHEAD
+    middle = (len(rows) - 1) // 2
+    return int(rows[middle + 1, 1] - rows[middle, 1]) * -(-_LOOKAHEAD // row_elements)
+
+
 @functools.lru_cache(maxsize=64)
 def tables_for(
     arrangement: Arrangement,
@@ -185,6 +196,7 @@ def tables_for(
         plane_size=planes.shape[1],
         rows=len(rows),
         row_pitch=row_pitch * row_dilation,
+        lookahead=_lookahead(rows, along.length * line.channels),
         target_pitch=target_pitch,
         length=along.length,
         outputs=along.count,
@@ -199,7 +211,7 @@ def tables_for(
     arrays = tuple(np.ascontiguousarray(table, np.int64) for table in (header, planes, rows, columns))
     return Tables(
         header,
-        most_rows=(planes.shape[1] - PLANE_FIELDS) * max(int(rows[:, 2].max()), 1),
+        list_bytes=16 * (planes.shape[1] - PLANE_FIELDS) * max(int(rows[:, 2].max()), 1),
         source_shape=tuple(window.length for window in windows),
         target_shape=tuple(window.count for window in windows),
         arrays=arrays,

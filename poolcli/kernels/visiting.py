@@ -38,9 +38,18 @@ class Visitor:
         reach = input_region(self._windows, region)
         for piece in tiles(region, tuple(piece_shape)):
             inputs = source[relative(input_region(self._windows, piece), reach)]
-            self.run_with(inputs, target[relative(piece, region)], piece, _NO_EXTRA)
+            self.run_with(inputs, target[relative(piece, region)], piece)
 
-    def run_with(self, source: np.ndarray, target: np.ndarray, region: Region, extra: np.ndarray) -> None:
+    def run_with(
+        self,
+        source: np.ndarray,
+        target: np.ndarray,
+        region: Region,
+        rows: np.ndarray = _NO_EXTRA,
+        twin: np.ndarray | None = None,
+    ) -> None:
+        """`rows` has room for each window's values. `twin` is laid out like the source."""
+        assert rows is _NO_EXTRA or rows.shape == (target.size, self.room)
         windows = parts(self._windows, region)
         tables = tables_for(
             self.arrangement, windows, windows, self._count_pad, pitches(source), pitches(target), 1
@@ -52,6 +61,7 @@ class Visitor:
             target,
             item_bytes=(np.dtype(self._spec.reader.dtype).itemsize, np.dtype(self._spec.result).itemsize),
             dense_from=self.arrangement.axis,
-            extras=(np.array([self.room]), extra),
-            buffers=(8 * tables.most_rows,),
+            extras=(np.array([self.room]), *([rows] if twin is None else [])),
+            twin=twin,
+            buffers=(tables.list_bytes,),
         )

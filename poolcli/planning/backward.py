@@ -87,5 +87,7 @@ class Surroundings(Reach):
 
     def span(self, outputs: int) -> int:
         # Voxels between or after the windows lie less than a stride from one.
-        unheld = 0 if self._window.is_identity else math.ceil(self._window.pace)
+        window = self._window
+        has_gaps = isinstance(window, Sliding) and (window.dropped > 0 or window.extent < window.stride)
+        unheld = math.ceil(window.pace) if has_gaps else 0
         return min(self.length, self._window.span(self._holders.span(outputs)) + unheld)

@@ -10,101 +10,59 @@ from typing import Any
 
 from numba import types
 
+from poolcli.kernels.jit.line import line_folder
 from poolcli.kernels.jit.monoids import Monoid, monoid, unchanged
-from poolcli.kernels.jit.rows import leading_arguments, list_rows
+from poolcli.kernels.jit.rows import leading_arguments, list_rows, prefetcher
 from poolcli.kernels.jit.tools import Built, Helper, Pointer, helper, shifted
 from poolcli.kernels.jit.voxels import reading, storage
-from poolcli.kernels.specs import LONGEST_DIRECT_WINDOW, SPLIT_TAPS, FoldSpec, Line
+from poolcli.kernels.specs import FoldSpec
 
 
-def _row_merger(rule: Monoid, lift: Helper, group: int, step: int) -> Helper:
-    merge, identity = rule.merge, rule.identity
+# Of each row, between one batch of prefetches and the next. Spread out so, they keep the memory busy.
+_CHUNK_BYTES = 256
+
+
+def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
+    merge, identity, group, step = rule.merge, rule.identity, spec.group, spec.source_step
+    lift = unchanged if spec.takes_states else rule.lift
+    element_bytes = spec.reduction.source_bytes(spec.takes_states)
+    chunk, prefetch_run = max(_CHUNK_BYTES // element_bytes, 32), prefetcher(element_bytes)
+    prefetched = chunk * (step == 1)
 
     @helper
-    def merged(source: Pointer, offsets: Pointer, at: int, settings: Any) -> Any:
-        state = lift(source[offsets[0] + at], settings)
-        for row in range(1, group):
-            state = merge(state, lift(source[offsets[row] + at], settings))
-        return state
+    def merge_group(
+        line: Pointer, source: Pointer, offsets: Pointer, width: int, is_first: bool, settings: Any
+    ) -> None:
+        for number in range((width + chunk - 1) // chunk):
+            start = number * chunk
+            for row in range(group):
+                prefetch_run(shifted(source, offsets[group + row] + start), prefetched)
+            states, voxels = shifted(line, start), shifted(source, start * step)
+            for at in range(min(chunk, width - start)):
+                state = lift(voxels[offsets[0] + at * step], settings)
+                for row in range(1, group):
+                    state = merge(state, lift(voxels[offsets[row] + at * step], settings))
+                states[at] = state if is_first else merge(states[at], state)
 
     @helper
     def merge_rows(
         line: Pointer, source: Pointer, offsets: Pointer, rows: int, width: int, settings: Any
     ) -> None:
         done = 0
-        if rows >= group:
-            for at in range(width):
-                line[at] = merged(source, offsets, at * step, settings)
-            done = group
-        else:
+        if rows < group:
             for at in range(width):
                 line[at] = identity
+        else:
+            merge_group(line, source, offsets, width, True, settings)
+            done = group
         while rows - done >= group:
-            for at in range(width):
-                line[at] = merge(line[at], merged(source, shifted(offsets, done), at * step, settings))
+            merge_group(line, source, shifted(offsets, done), width, False, settings)
             done += group
         for row in range(done, rows):
             for at in range(width):
                 line[at] = merge(line[at], lift(source[offsets[row] + at * step], settings))
 
     return merge_rows
-
-
-def _direct(merge: Helper, line: Line, *, adds: bool = False) -> Helper:
-    kernel, stride, dilation, channels = line
-
-    @helper
-    def fold_line(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
-        for output in range(count):
-            for channel in range(channels):
-                first = output * stride * channels + channel
-                state = states[first]
-                for tap in range(1, kernel):
-                    state = merge(state, states[first + tap * dilation * channels])
-                at = output * channels + channel
-                folded[at] = merge(folded[at], state) if adds else state
-
-    return fold_line
-
-
-def _sliding(merge: Helper, kernel: int, step: int) -> Helper:
-    """Windows at every element, with taps `step` apart, at a cost that grows with the log of their length."""
-    if kernel <= LONGEST_DIRECT_WINDOW:
-        return _direct(merge, Line(kernel, 1, step, 1))
-    pieces, rest = divmod(kernel, SPLIT_TAPS)
-    fold_pieces = _direct(merge, Line(SPLIT_TAPS, 1, step, 1))
-    join_pieces = _sliding(merge, pieces, SPLIT_TAPS * step)
-    add_rest, has_rest = _direct(merge, Line(rest, 1, step, 1), adds=True), rest > 0
-
-    @helper
-    def fold_line(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
-        needed = count + (pieces - 1) * SPLIT_TAPS * step
-        deeper = shifted(spare, needed)
-        fold_pieces(spare, states, deeper, needed)
-        join_pieces(folded, spare, deeper, count)
-        if has_rest:
-            add_rest(folded, shifted(states, pieces * SPLIT_TAPS * step), deeper, count)
-
-    return fold_line
-
-
-def _line_folder(merge: Helper, line: Line) -> Helper:
-    kernel, stride, dilation, channels = line
-    if stride > 1 and kernel <= LONGEST_DIRECT_WINDOW * stride:
-        return _direct(merge, line)
-    fold_everywhere = _sliding(merge, kernel, dilation * channels)
-    thin_out, is_strided = _direct(merge, Line(1, stride, 1, channels)), stride > 1
-
-    @helper
-    def fold_line(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
-        if is_strided:
-            needed = ((count - 1) * stride + 1) * channels
-            fold_everywhere(spare, states, shifted(spare, needed), needed)
-            thin_out(folded, spare, shifted(spare, needed), count)
-        else:
-            fold_everywhere(folded, states, spare, count * channels)
-
-    return fold_line
 
 
 def _finisher(rule: Monoid, spec: FoldSpec) -> Helper:
@@ -140,12 +98,10 @@ def build(spec: FoldSpec) -> Built:
     rule = monoid(spec.reduction, read, spec.result, spec.shift)
     decode, merge, identity, finish = read.decode, rule.merge, rule.identity, rule.finish
     troubled, keeps_states = rule.troubled, spec.result is None
-    merge_rows = _row_merger(
-        rule, unchanged if spec.takes_states else rule.lift, spec.group, spec.source_step
-    )
-    fold_line, finish_line = _line_folder(merge, spec.line), _finisher(rule, spec)
-    kernel, stride, dilation, channels = spec.line
-    extent = dilation * (kernel - 1) + 1
+    merge_rows = _row_merger(rule, spec)
+    fold_line, finish_line = line_folder(merge, spec.line), _finisher(rule, spec)
+    kernel, stride, _, channels = spec.line
+    extent = spec.line.extent
     source_step, target_step = spec.source_step * channels, spec.target_step * channels
     pools_line = (kernel, stride) != (1, 1)
     weighs_edges = not keeps_states and (spec.reduction.kind == "mean")
@@ -159,7 +115,7 @@ def build(spec: FoldSpec) -> Built:
         results = folded if pools_line else line
         for plane in range(head.planes):
             for row in range(head.rows):
-                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
+                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows, row)
                 first = edge = 0
                 while first < head.outputs:
                     count = min(head.strip, head.outputs - first)
@@ -170,7 +126,7 @@ def build(spec: FoldSpec) -> Built:
                         line[at] = identity
                     for at in range(inside * channels, span * channels):
                         line[at] = identity
-                    voxels = shifted(source, (begin + before) * source_step)
+                    voxels = shifted(source, rows[row].first + (begin + before) * source_step)
                     width = (inside - before) * channels
                     merge_rows(shifted(line, before * channels), voxels, offsets, row_count, width, settings)
                     if pools_line:
@@ -200,8 +156,9 @@ def build(spec: FoldSpec) -> Built:
         head, settings, trouble = header[0], (numbers[0], decode(ignored[0])), False
         for plane in range(head.planes):
             for row in range(head.rows):
-                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
-                merge_rows(line, source, offsets, row_count, head.length * channels, settings)
+                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows, row)
+                voxels = shifted(source, rows[row].first)
+                merge_rows(line, voxels, offsets, row_count, head.length * channels, settings)
                 for output in range(head.outputs):
                     column = columns[output]
                     for channel in range(channels):

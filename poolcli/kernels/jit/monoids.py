@@ -58,11 +58,12 @@ def _extreme(reduction: Reduction, read: Reading, result: str) -> Monoid:
     value, encode, largest = read.value, encoder(result), reduction.kind == "largest"
     lane = np.dtype(reduction.lane)
     has_nan = lane.kind == "f" and not reduction.reader.omits_nan
+    nan = lane.type(math.nan if has_nan else 0)  # A constant, or LLVM would not use its max instruction.
 
     @helper
     def merge(left: Any, right: Any) -> Any:
         best = either(left > right if largest else left < right, left, right)
-        return either(left != left, left, best) if has_nan else best
+        return either(left != left, nan, best) if has_nan else best
 
     @helper
     def finish(state: Any, real: int, weight: int, settings: Any) -> Any:

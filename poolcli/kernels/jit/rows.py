@@ -6,11 +6,11 @@ from typing import Any
 
 from numba import types
 
-from poolcli.kernels.jit.tools import Helper, Pointer, either, helper, record, shifted
+from poolcli.kernels.jit.tools import Helper, Pointer, helper, prefetch, record, shifted
 from poolcli.kernels.jit.voxels import NUMBERS, Reading
-from poolcli.kernels.specs import IGNORED_SEEN, NAN_SEEN, PLANE_FIELDS, Entry, Header, Line, Reader
+from poolcli.kernels.specs import PLANE_FIELDS, Entry, Header, Line
 
-TALLY = types.int32
+CACHE_LINE = 64
 
 
 def leading_arguments(source: Any, target: Any, read: Reading) -> list[Any]:
@@ -20,66 +20,62 @@ def leading_arguments(source: Any, target: Any, read: Reading) -> list[Any]:
 
 @helper
 def list_rows(
-    offsets: Pointer, head: Any, planes: Pointer, plane: int, row: Any
+    offsets: Pointer, head: Any, planes: Pointer, plane: int, rows: Pointer, row: int
 ) -> tuple[int, int, int, int]:
-    """List the input rows of one output row. Returns their count, the target, the real voxels and weight."""
-    fields = shifted(planes, plane * head.plane_size)
-    count = 0
-    for outer in range(fields[3]):
-        offset = fields[PLANE_FIELDS + outer] + row.first
-        for _ in range(row.taps):
-            offsets[count] = offset
-            offset += head.row_pitch
-            count += 1
-    return count, fields[0] + row.output * head.target_pitch, fields[1] * row.real, fields[2] * row.weight
+    """List one output row's input rows, relative to `rows[row].first`, and then those that will follow them.
 
-
-def tap_loader(reader: Reader, read: Reading, line: Line, filler: Any, *, keeps_nan: bool) -> Helper:
-    """A function that loads one tap of many neighbouring windows, a window a lane, and tallies them.
-
-    A lane gets `filler` where its tap is padding, is skipped, or is a NaN that is not to be kept.
+    Call it for each row in turn. Returns the count of input rows, the target, the real voxels and the weight.
     """
-    value, ignored = read.value, read.ignored
-    listed, stride, channels = line.kernel == 0, line.stride, line.channels
-    sets_nan_aside = reader.value_type.kind == "f" and not keeps_nan
+    fields, entry = shifted(planes, plane * head.plane_size), rows[row]
+    count = fields[3] * entry.taps
+    if row == 0 or entry.taps != rows[row - 1].taps:
+        for number in range(count):
+            offsets[number] = (
+                fields[PLANE_FIELDS + number // entry.taps] + number % entry.taps * head.row_pitch
+            )
+            offsets[count + number] = offsets[number] + head.lookahead
+    return (
+        count,
+        fields[0] + entry.output * head.target_pitch,
+        fields[1] * entry.real,
+        fields[2] * entry.weight,
+    )
+
+
+def prefetcher(element_bytes: int) -> Helper:
+    """Processors guess poorly at rows that are read side by side, so kernels ask for the next ones themselves."""
+    per_line = max(CACHE_LINE // element_bytes, 1)
 
     @helper
-    def load_one(values: Pointer, tallies: Pointer, lane: int, raw: Any, settings: Any) -> None:
-        voxel = value(raw, settings)
-        is_nan = sets_nan_aside and voxel != voxel
-        is_ignored = ignored(raw, settings)
-        values[lane] = either(is_nan | is_ignored, filler, voxel)
-        tallies[lane] += either(is_nan, TALLY(NAN_SEEN), either(is_ignored, TALLY(IGNORED_SEEN), TALLY(1)))
+    def prefetch_run(voxels: Pointer, count: int) -> None:
+        for line in range((count + per_line - 1) // per_line):
+            prefetch(shifted(voxels, line * per_line))
+
+    return prefetch_run
+
+
+def line_walker(line: Line) -> tuple[Helper, Helper]:
+    """Two functions for `count` windows along the line, from number `first` on.
+
+    The first gives the range of those that are regular and lie wholly inside it, and so can be taken in
+    vectors. The second gives the real taps of any one: where the first lies, and how many there are.
+    """
+    kernel, stride, dilation, _ = line
+    listed, extent = kernel == 0, line.extent
 
     @helper
-    def load_listed(
-        values: Pointer, tallies: Pointer, row: Pointer, head: Any, columns: Pointer,
-        tap: int, first: int, count: int, settings: Any,
-    ) -> None:  # fmt: skip
-        for output in range(count):
-            column = columns[first + output]
-            voxel = (column.first + tap * head.dilation) * channels
-            for channel in range(channels):
-                lane = output * channels + channel
-                values[lane] = filler
-                if tap < column.taps:
-                    load_one(values, tallies, lane, row[voxel + channel], settings)
+    def inner_range(head: Any, first: int, count: int) -> tuple[int, int]:
+        if listed:
+            return 0, 0
+        begin = min(max(-(-head.low // stride) - first, 0), count)
+        return begin, min(max((head.length + head.low - extent) // stride + 1 - first, begin), count)
 
     @helper
-    def load_regular(
-        values: Pointer, tallies: Pointer, row: Pointer, head: Any, columns: Pointer,
-        tap: int, first: int, count: int, settings: Any,
-    ) -> None:  # fmt: skip
-        start = first * stride + tap * head.dilation - head.low
-        begin = min(max(-(start // stride), 0), count)
-        end = min(max(-((start - head.length) // stride), begin), count)
-        for lane in range(begin * channels):
-            values[lane] = filler
-        for output in range(begin, end):
-            for channel in range(channels):
-                raw = row[(start + output * stride) * channels + channel]
-                load_one(values, tallies, output * channels + channel, raw, settings)
-        for lane in range(end * channels, count * channels):
-            values[lane] = filler
+    def real_taps(head: Any, columns: Pointer, output: int) -> tuple[int, int]:
+        if listed:
+            return columns[output].first, columns[output].taps
+        start = output * stride - head.low
+        skipped = max(-(start // dilation), 0)
+        return start + skipped * dilation, min(-((start - head.length) // dilation), kernel) - skipped
 
-    return load_listed if listed else load_regular
+    return inner_range, real_taps

@@ -7,7 +7,9 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
@@ -48,7 +50,7 @@ def record(fields: Any, member: Any = types.int64) -> Any:
 @intrinsic
 def shifted(context: Any, pointer: Any, elements: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.gep(arguments[0], [arguments[1]], inbounds=True)
+        return builder.gep(arguments[0], [arguments[1]])
 
     return pointer(pointer, types.int64), generate
 
@@ -89,3 +91,29 @@ def either(context: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
         return builder.select(*arguments)
 
     return chosen(types.boolean, chosen, otherwise), generate
+
+
+@intrinsic
+def prefetch(context: Any, pointer: Any) -> Any:
+    """Ask for a cache line. The address need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, number = builder.bitcast(arguments[0], cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(
+            function, [address, number(0), number(3), number(1)]
+        )  # To read, into all levels, as data.
+        return context.get_dummy_value()
+
+    return types.none(pointer), generate
+
+
+@intrinsic
+def copy(context: Any, target: Any, source: Any, elements: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        size = context.get_abi_sizeof(context.get_data_type(target.dtype))
+        cgutils.raw_memcpy(builder, arguments[0], arguments[1], arguments[2], size)
+        return context.get_dummy_value()
+
+    return types.none(target, source, types.int64), generate

@@ -173,12 +173,12 @@ def build(spec: WindowSpec) -> Built:
         head, settings = header[0], (numbers[0], decode(ignored[0]))
         for plane in range(head.planes):
             for row in range(head.rows):
-                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows[row])
+                row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows, row)
                 for output in range(head.outputs):
                     column, step = columns[output], head.dilation * head.channels
                     padding = weight * column.weight - real * column.real
                     for channel in range(head.channels):
-                        first = column.first * head.channels + channel
+                        first = rows[row].first + column.first * head.channels + channel
                         window = (offsets, row_count, first, column.taps, step, room[0], padding)
                         visit(
                             source, window, target, start + output * head.channels + channel, extra, settings

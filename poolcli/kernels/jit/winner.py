@@ -4,75 +4,129 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numba import types
 
-from poolcli.kernels.jit.rows import TALLY, leading_arguments, list_rows, tap_loader
+from poolcli.kernels.jit.rows import leading_arguments, line_walker, list_rows, prefetcher
 from poolcli.kernels.jit.tools import Built, Pointer, either, helper, record, scalar, shifted
 from poolcli.kernels.jit.voxels import reading
 from poolcli.kernels.specs import Entry, Header, WinnerSpec
 
 
 def build(spec: WinnerSpec) -> Built:
-    reader, largest, channels, stride = spec.reader, spec.largest, spec.line.channels, spec.line.stride
-    read = reading(reader)
-    decode, index, listed = read.decode, scalar(spec.index_type), spec.line.kernel == 0
-    load_tap = tap_loader(reader, read, spec.line, reader.value_type.type(0), keeps_nan=not reader.omits_nan)
+    read, (kernel, stride, dilation, channels) = reading(spec.reader), spec.line
+    decode, value, is_ignored = read.decode, read.value, read.ignored
+    largest, omits_nan, skips, index = (
+        spec.largest,
+        spec.reader.omits_nan,
+        spec.reader.skips,
+        scalar(spec.index_type),
+    )
+    prefetch_run, pace = prefetcher(np.dtype(spec.reader.dtype).itemsize), stride * channels
+    inner_range, real_taps = line_walker(spec.line)
+
+    @helper
+    def beats(voxel: Any, leader: Any) -> bool:
+        return (voxel > leader if largest else voxel < leader) | ((voxel != voxel) & (leader == leader))
+
+    @helper
+    def counts(raw: Any, settings: Any) -> bool:
+        return not (is_ignored(raw, settings) | (omits_nan and value(raw, settings) != value(raw, settings)))
+
+    @helper
+    def first_best(row: Pointer, start: int, taps: int, step: int, settings: Any) -> tuple[Any, Any]:
+        """The best of one row's taps, and its number; -1 if none counts."""
+        leader, number = (
+            value(row[start], settings),
+            either(counts(row[start], settings), index(0), index(-1)),
+        )
+        for tap in range(1, taps):
+            raw = row[start + tap * step]
+            wins = beats(value(raw, settings), leader)
+            if skips:
+                wins = counts(raw, settings) & (wins | (number < 0))
+            leader, number = either(wins, value(raw, settings), leader), either(wins, index(tap), number)
+        return leader, number
 
     @helper
     def challenge(
-        best: Pointer, ranks: Pointer, places: Pointer, values: Pointer, tallies: Pointer,
-        rank: Any, place: Any, width: int,
+        best: Pointer, ranks: Pointer, places: Pointer, lane: int, voxel: Any, rank: Any, place: Any
+    ) -> None:
+        """A rank under 0 means no voxel. Of equal voxels, the lower rank wins."""
+        leader, held = best[lane], ranks[lane]
+        wins = (rank >= 0) & ((held < 0) | beats(voxel, leader) | ((rank < held) & ~beats(leader, voxel)))
+        best[lane] = either(wins, voxel, leader)
+        ranks[lane] = either(wins, rank, held)
+        places[lane] = either(wins, place, places[lane])
+
+    @helper
+    def take_inner(
+        best: Pointer, ranks: Pointer, places: Pointer, source: Pointer, start: int, count: int,
+        row_rank: int, tap_rank: int, settings: Any,
     ) -> None:  # fmt: skip
-        for lane in range(width):
-            voxel, leader = values[lane], best[lane]
-            is_nan, leader_is_nan = voxel != voxel, leader != leader
-            beats = (voxel > leader if largest else voxel < leader) | (is_nan > leader_is_nan)
-            ties = (voxel == leader) | (is_nan & leader_is_nan)
-            wins = (tallies[lane] == 1) & (beats | (ranks[lane] < 0) | (ties & (rank < ranks[lane])))
-            best[lane] = either(wins, voxel, leader)
-            ranks[lane] = either(wins, rank, ranks[lane])
-            places[lane] = either(wins, place, places[lane])
-            tallies[lane] = 0
+        voxels = shifted(source, start)
+        for output in range(count):
+            for channel in range(channels):
+                at = output * stride * channels + channel
+                voxel, tap = first_best(voxels, at, kernel, dilation * channels, settings)
+                rank = either(tap < 0, tap, index(row_rank + tap * tap_rank))
+                place = index(start + at + tap * dilation * channels)
+                challenge(best, ranks, places, output * channels + channel, voxel, rank, place)
 
     def credit(
         source: Pointer, gradient: Pointer, numbers: Pointer, ignored: Pointer,
         header: Pointer, planes: Pointer, rows: Pointer, columns: Pointer,
-        rank_header: Pointer, rank_planes: Pointer, rank_rows: Pointer, tap_rank: Pointer, totals: Pointer,
-        offsets: Pointer, row_ranks: Pointer, values: Pointer, best: Pointer, tallies: Pointer,
-        ranks: Pointer, places: Pointer,
+        rank_header: Pointer, rank_planes: Pointer, rank_rows: Pointer, tap_ranks: Pointer, totals: Pointer,
+        offsets: Pointer, row_ranks: Pointer, best: Pointer, ranks: Pointer, places: Pointer,
     ) -> int:  # fmt: skip
         """`totals` is laid out like `source`. The rank tables give offsets in the order that breaks ties."""
         head, rank_head, settings = header[0], rank_header[0], (numbers[0], decode(ignored[0]))
-        for lane in range(head.strip * channels):
-            tallies[lane] = 0
+        tap_rank, step = tap_ranks[0], head.dilation * channels
         for plane in range(head.planes):
             for row in range(head.rows):
-                row_count, start, _, _ = list_rows(offsets, head, planes, plane, rows[row])
-                list_rows(row_ranks, rank_head, rank_planes, plane, rank_rows[row])
+                row_count, target, _, _ = list_rows(offsets, head, planes, plane, rows, row)
+                list_rows(row_ranks, rank_head, rank_planes, plane, rank_rows, row)
                 for strip in range(-(-head.outputs // head.strip)):
                     first = strip * head.strip
                     count = min(head.strip, head.outputs - first)
+                    begin, end = inner_range(head, first, count)
                     for lane in range(count * channels):
                         ranks[lane] = -1
                     for number in range(row_count):
-                        voxels = shifted(source, offsets[number])
-                        for tap in range(head.line_taps):
-                            load_tap(values, tallies, voxels, head, columns, tap, first, count, settings)
-                            rank = index(row_ranks[number] + tap * tap_rank[0])
-                            place = index(offsets[number] + tap * head.dilation * channels)
-                            challenge(best, ranks, places, values, tallies, rank, place, count * channels)
-                    for output in range(first, first + count):
-                        origin = columns[output].first if listed else output * stride - head.low
-                        for channel in range(channels):
-                            lane = (output - first) * channels + channel
-                            if ranks[lane] >= 0:
-                                share = gradient[start + output * channels + channel]
-                                totals[places[lane] + origin * channels + channel] += share
+                        row_start, row_rank = (
+                            rows[row].first + offsets[number],
+                            rank_rows[row].first + row_ranks[number],
+                        )
+                        prefetch_run(shifted(source, row_start + head.lookahead + first * pace), count * pace)
+                        skipped = begin * channels
+                        take_inner(
+                            shifted(best, skipped), shifted(ranks, skipped), shifted(places, skipped),
+                            source, row_start + ((first + begin) * stride - head.low) * channels, end - begin,
+                            row_rank, tap_rank, settings,
+                        )  # fmt: skip
+                        for edge in range(count - (end - begin)):
+                            output = edge if edge < begin else edge + end - begin
+                            start, taps = real_taps(head, columns, first + output)
+                            for channel in range(channels):
+                                at = row_start + start * channels + channel
+                                voxel, tap = first_best(source, at, taps, step, settings)
+                                rank = either(tap < 0, tap, index(row_rank + tap * tap_rank))
+                                challenge(
+                                    best,
+                                    ranks,
+                                    places,
+                                    output * channels + channel,
+                                    voxel,
+                                    rank,
+                                    index(at + tap * step),
+                                )
+                    for lane in range(count * channels):
+                        if ranks[lane] >= 0:
+                            totals[places[lane]] += gradient[target + first * channels + lane]
         return 0
 
-    value_type = scalar(reader.value_type)
     return credit, [
         *leading_arguments(read.stored, scalar(spec.gradient), read),
         *(record(Header), types.int64, record(Entry), types.int64, scalar(spec.total)),
-        *(types.int64, types.int64, value_type, value_type, TALLY, index, index),
+        *(types.int64, types.int64, scalar(spec.reader.value_type), index, index),
     ]
