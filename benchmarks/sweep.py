@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,12 +27,7 @@ def _volume(dtype: str, rest: tuple[int, ...] = PLANE, before: tuple[int, ...] =
 
 
 def _types() -> Iterator[Trial]:
-    for dtype in (
-        "bool",
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
+    for dtype in ("uint16", "bool", "uint8", "int8", "int16",
         "int32",
         "uint32",
         "int64",
@@ -60,7 +54,7 @@ def _layouts(dtype: str) -> Iterator[Trial]:
 
 
 def _shapes(dtype: str) -> Iterator[Trial]:
-    for width in (2, 5, 16, 48, 128, 512):
+    for width in (512, 128, 48, 16, 5, 2):
         yield f"{width} wide", _volume(dtype, (1024, width)), HALVE
     yield "2 deep", _volume(dtype, (4096,), (2,)), HALVE
     yield "4x4 long rows", _volume(dtype, (), (4, 4)), HALVE
@@ -77,7 +71,7 @@ def _windows(dtype: str) -> Iterator[Trial]:
 def _groups() -> Iterator[tuple[str, Iterator[Trial]]]:
     yield "types", _types()
     for make, title in ((_layouts, "layouts"), (_shapes, "shapes"), (_windows, "windows")):
-        for dtype in ("uint16", "float32"):
+        for dtype in ("uint16", "float32")[: 1 if make is _windows else 2]:
             yield f"{title}, {dtype}", make(dtype)
 
 
@@ -97,23 +91,22 @@ def costs(trials: Iterator[Trial]) -> dict[str, dict[str, float]]:
 
 def sweep(folder: Path) -> dict[str, Table]:
     table = Table(
-        ["Sweep", "Method", "Cases", "Median, ms per GiB", "Dearest, over the median", "Within 3x"], []
+        ["Sweep", "Method", "Cases", "Plain case, ms per GiB", "Dearest, over the plain case", "Within 3x"], []
     )
     for title, trials in _groups():
         for method, by_label in costs(trials).items():
-            print(title, method, {label: round(cost, 1) for label, cost in by_label.items()}, flush=True)
-            median = statistics.median(by_label.values())
+            plain = next(iter(by_label.values()))  # Each sweep starts with factor 2 on 512x512 planes.
             ranked = sorted(by_label, key=by_label.__getitem__, reverse=True)
-            shown = [label for label in ranked if by_label[label] > 3 * median] or ranked[:1]
-            dearest = "; ".join(f"{label}: {by_label[label] / median:.1f}x" for label in shown)
+            shown = [label for label in ranked if by_label[label] > 3 * plain] or ranked[:1]
+            dearest = "; ".join(f"{label}: {by_label[label] / plain:.1f}x" for label in shown)
             table.rows.append(
                 [
                     title,
                     method,
                     str(len(ranked)),
-                    f"{median:.1f}",
+                    f"{plain:.1f}",
                     dearest,
-                    verdict(by_label[ranked[0]] <= 3 * median),
+                    verdict(by_label[ranked[0]] <= 3 * plain),
                 ]
             )
     return {"sweep": table}

@@ -3,10 +3,12 @@
 import math
 from fractions import Fraction
 
+import numba
 import numpy as np
 import pytest
 
 import poolcli
+from poolcli.kernels.jit.voxels import from_half
 from poolcli.kernels.specs import sorting_network
 from tests import oracle
 from tests.guarded import assert_same_bits, in_blocks, tuned_kernels
@@ -14,6 +16,12 @@ from tests.strategies import voxels
 
 pytestmark = pytest.mark.filterwarnings("error")
 LARGEST = np.finfo("f8").max
+
+
+def test_float16_is_decoded_on_processors_that_cannot():
+    decode_all = numba.njit(lambda bits: [from_half(each) for each in bits])
+    bits = np.arange(2**16, dtype="u2")
+    np.testing.assert_array_equal(decode_all(bits), bits.view("f2"))
 
 
 def test_every_float16_is_read_and_rounded_as_numpy_does():

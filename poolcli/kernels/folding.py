@@ -12,7 +12,7 @@ from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.passes import FoldPass, ScanPass
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import Reader, Reduction, WindowSpec
-from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, is_small
+from poolcli.kernels.tables import Arrangement, is_small
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.methods import integer_range
 from poolcli.planning.operation import Voxels
@@ -26,6 +26,7 @@ _MOST_DIRECT_OVERLAP = 9
 # So many float64 roundings stay within 1e-14; a deeper sum carries its error along.
 _MOST_ROUNDINGS = 85
 _LARGEST_PLAIN_POWER = 4
+_SHORTEST_ROW_BYTES = 64
 
 
 def _integer_reduction(reader: Reader, kind: Kind, voxels: int) -> Reduction:
@@ -53,7 +54,7 @@ def _reduction(reader: Reader, kind: Kind, voxels: int, power: float) -> Reducti
     return _integer_reduction(reader, kind, voxels)
 
 
-def _stages(windows: tuple[Window, ...]) -> tuple[list[set[int]], int | None]:
+def _stages(windows: tuple[Window, ...], itemsize: int) -> tuple[list[set[int]], int | None]:
     """The axes that each pass folds, and the last pass' line if that is not the usual one."""
     arrangement = Arrangement.of(windows)
     line = arrangement.axis
@@ -71,7 +72,7 @@ def _stages(windows: tuple[Window, ...]) -> tuple[list[set[int]], int | None]:
 
     row = windows[line].length * arrangement.line.channels
     long_axes = [axis for axis in range(line) if windows[axis].count > 1]
-    if row < SHORTEST_GOOD_ROW and long_axes and windows[long_axes[-1]].count >= 2 * row:
+    if row * itemsize < _SHORTEST_ROW_BYTES and long_axes and windows[long_axes[-1]].count >= 2 * row:
         # Rows are too short to vectorise: pool the other axes with them as channels, then go across them.
         return [*stages, *filter(None, [outer]), pooled & {line}], long_axes[-1]
     if windows[line].pace < 1 and outer:
@@ -100,7 +101,7 @@ class Folder:
         full = largest_divisor or math.prod(window.most_taps for window in windows)
         shifts = kind == "mean" and full.bit_count() == 1 and full < 2**31 and not is_small(windows)
         self._shift = full.bit_length() - 1 if shifts else 0
-        self._stages, self._line_axis = _stages(windows)
+        self._stages, self._line_axis = _stages(windows, voxels.dtype.itemsize)
         # Small volumes share the accumulators of one generous window, and so their kernel.
         self._reduction = _reduction(self._launch.reader, kind, max(full, 2**18 * is_small(windows)), power)
         self.passes = self._make_passes()

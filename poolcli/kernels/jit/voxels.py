@@ -6,7 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from poolcli.kernels.jit.tools import (
     Helper,
@@ -46,8 +49,22 @@ def storage(dtype: str) -> Any:
     return scalar({"bool": "uint8", "float16": "uint16"}.get(dtype, dtype))
 
 
+@intrinsic
+def _widened_half(context: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return float32(uint16), generate
+
+
+def _half_decoder() -> Any:
+    """The processor's own conversion. Where there is none, LLVM would call a library that is not loaded."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return _widened_half if "+f16c" in features or triple.startswith(("aarch64", "arm64")) else from_half
+
+
 @helper
-def _from_half(bits: int) -> float:
+def from_half(bits: int) -> float:
     magnitude = uint32(bits & 0x7FFF)
     exponent_shift = either(magnitude >= 0x7C00, uint32(224 << 23), uint32(112 << 23))
     normal = reinterpreted(uint32((magnitude << 13) + exponent_shift), float32)
@@ -82,14 +99,14 @@ def reading(reader: Reader) -> Reading:
     stored = scalar(f"u{np.dtype(reader.dtype).itemsize}") if reader.swapped else native
     swapped, is_half, is_bool = reader.swapped, reader.dtype == "float16", reader.dtype == "bool"
     scaled, omits_nan, ignores = reader.scaled, reader.omits_nan, reader.ignores
-    value_type = scalar(reader.value_type)
+    value_type, decode_half = scalar(reader.value_type), _half_decoder()
 
     # Numba prunes branches on captured constants before it infers types, so the arms may differ in type.
     @helper
     def decode(raw: Any) -> Any:
         voxel = reinterpreted(byte_swapped(raw), native) if swapped else raw
         if is_half:
-            return _from_half(voxel)
+            return decode_half(voxel)
         if is_bool:
             return native(voxel != 0)
         return voxel
