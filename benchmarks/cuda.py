@@ -7,14 +7,17 @@ the Python that launches them. Every result is checked against PyTorch's first.
 from __future__ import annotations
 
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import poolcli
+from poolcli import pool, pool_backward
 
 try:
     import torch
@@ -98,10 +101,10 @@ def torch_pooling(case: Case) -> Callable[[Any], Any] | None:
         return None
     if case.size:
         return lambda x: getattr(functional, f"adaptive_{case.method}_pool{dims}d")(x, case.size)
-    pool = getattr(functional, f"{case.method}_pool{dims}d")
+    theirs = getattr(functional, f"{case.method}_pool{dims}d")
     if case.method == "lp":
-        return lambda x: pool(x, 2, case.kernel, case.stride)
-    return lambda x: pool(x, case.kernel, case.stride, case.padding)
+        return lambda x: theirs(x, 2, case.kernel, case.stride)
+    return lambda x: theirs(x, case.kernel, case.stride, case.padding)
 
 
 def random_input(case: Case) -> tuple[Any, Any]:
@@ -130,11 +133,11 @@ def options_of(case: Case) -> dict[str, Any]:
 
 def time_forward(case: Case, copy_rate: float) -> None:
     (x, their_x), options, theirs = random_input(case), options_of(case), torch_pooling(case)
-    y = poolcli.pool(x, **options)
+    y = pool(x, **options)
     if theirs:
         tolerance = 2e-3 if y.is_floating_point() else 0.5
         torch.testing.assert_close(y.to(their_x.dtype), theirs(their_x), atol=tolerance, rtol=1e-3)
-    ours = microseconds(lambda: poolcli.pool(x, **options))
+    ours = microseconds(lambda: pool(x, **options))
     their_times = [microseconds(lambda: theirs(their_x))] if theirs else []
     print_row(str(case), ours, x.nbytes + y.nbytes, copy_rate, *their_times)
 
@@ -153,8 +156,8 @@ def time_backward(case: Case, copy_rate: float) -> None:
     def afresh() -> Any:
         return torch.autograd.grad(theirs(leaf), leaf, dzdy)[0]
 
-    torch.testing.assert_close(poolcli.pool_backward(x, dzdy, **options), saved(), atol=1e-3, rtol=1e-3)
-    ours, needs_x = microseconds(lambda: poolcli.pool_backward(x, dzdy, **options)), case.method != "avg"
+    torch.testing.assert_close(pool_backward(x, dzdy, **options), saved(), atol=1e-3, rtol=1e-3)
+    ours, needs_x = microseconds(lambda: pool_backward(x, dzdy, **options)), case.method != "avg"
     moved = x.nbytes * (1 + needs_x) + dzdy.nbytes
     print_row(
         str(case), ours, moved, copy_rate, microseconds(afresh if needs_x else saved), microseconds(saved)
@@ -167,10 +170,29 @@ def time_host_arrays() -> None:
     for method, kernel, stride in (("avg", 2, 2), ("max", 7, 1), ("median", 3, 1)):
         options = {"method": method, "kernel": kernel, "stride": stride}
         times = [
-            microseconds(lambda: poolcli.pool(x, device=device, **options)) / 1000  # noqa: B023
+            microseconds(lambda: pool(x, device=device, **options)) / 1000  # noqa: B023
             for device in ("cuda", "cpu")
         ]
         print(f"| {method} {kernel}, stride {stride} | {times[0]:.0f} | {times[1]:.0f} |", flush=True)
+
+
+def command_seconds(*arguments: Any) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-m", "poolcli", *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def time_files(folder: Path) -> None:
+    """The best of three runs, since the first may compile. Both devices must write the same bytes."""
+    np.save(folder / "in.npy", np.random.default_rng(0).integers(0, 2**16, (512, 1024, 1024), np.uint16))
+    print("\n| The command, .npy to .npy, 512x1024x1024 uint16 | cuda, s | cpu, s |\n| --- | --- | --- |")
+    for words in ("avg --factor 2", "median --kernel 3"):
+        outputs, times = {device: folder / f"{device}.npy" for device in ("cuda", "cpu")}, []
+        for device, output in outputs.items():
+            arguments = [*words.split(), "--force", "--device", device, folder / "in.npy", output]
+            times.append(min(command_seconds(*arguments) for _ in range(3)))
+        assert outputs["cuda"].read_bytes() == outputs["cpu"].read_bytes()
+        print(f"| `{words}` | {times[0]:.1f} | {times[1]:.1f} |", flush=True)
 
 
 def main() -> None:
@@ -193,6 +215,8 @@ def main() -> None:
         if case.backward:
             time_backward(case, copy_rate)
     time_host_arrays()
+    with tempfile.TemporaryDirectory() as folder:
+        time_files(Path(folder))
 
 
 if __name__ == "__main__":

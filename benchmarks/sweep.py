@@ -27,7 +27,12 @@ def _volume(dtype: str, rest: tuple[int, ...] = PLANE, before: tuple[int, ...] =
 
 
 def _types() -> Iterator[Trial]:
-    for dtype in ("uint16", "bool", "uint8", "int8", "int16",
+    for dtype in (
+        "uint16",
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
         "int32",
         "uint32",
         "int64",
@@ -91,7 +96,8 @@ def costs(trials: Iterator[Trial]) -> dict[str, dict[str, float]]:
 
 def sweep(folder: Path) -> dict[str, Table]:
     table = Table(
-        ["Sweep", "Method", "Cases", "Plain case, ms per GiB", "Dearest, over the plain case", "Within 3x"], []
+        ["Sweep", "Method", "Cases", "Plain case, ms per GiB", "Dearest, over the plain case", "Within 3x"],
+        [],
     )
     for title, trials in _groups():
         for method, by_label in costs(trials).items():

@@ -14,15 +14,17 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 OURS = "poolcli"
 MIB = 2**20
 
-# A contender this far behind the best peer after one run cannot become the fastest, so it is not repeated.
+# A contender this far behind the best peer after two runs cannot become the fastest, so it is not repeated.
 _HOPELESS = 3
 
 # A child inherits the peak memory of whoever starts it, so a small process does that, and keeps the time.
 _LAUNCHER = """
 import os, sys, time
 start = time.perf_counter()
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]), 0)
-print(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), os.waitstatus_to_exitcode(status))
+child = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)])
+_, status, usage = os.wait4(child, 0)
+peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(time.perf_counter() - start, peak, os.waitstatus_to_exitcode(status))
 """
 
 
@@ -49,10 +51,10 @@ def race(
 ) -> dict[str, float]:
     """Each contender's best time. A timer runs its contender once and returns the seconds."""
     best: dict[str, float] = {}
-    for _ in range(rounds):
+    for done in range(rounds):
         pace = min((best[name] for name in peers if name in best), default=0)
         for name, timer in timers.items():
-            if name not in peers or best.get(name, 0) <= _HOPELESS * pace:
+            if name not in peers or done < 2 or best[name] <= _HOPELESS * pace:
                 best[name] = min(timer(), best.get(name, float("inf")))
     return best
 

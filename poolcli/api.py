@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from poolcli.engine.arrays import host_array, run_on_arrays
@@ -96,18 +97,26 @@ def _on_files(source: PathLike, output: PathLike, order: Order) -> Report:
     return report
 
 
+@functools.cache
+def _gpu_runner() -> Callable[..., tuple[Any, tuple[str, ...]]]:
+    """Imported on first use, so that a CPU run loads nothing of CUDA, and only once, since calls are short."""
+    from poolcli.engine.device_arrays import run_on_device_arrays
+
+    return run_on_device_arrays
+
+
 def _on_arrays(
     given: list[Any], method: str, threads: int | None, device: str | None, options: dict[str, Any]
 ) -> Any:
     if (memory := options.pop("memory", None)) is not None:
         parse_bytes(memory)  # Arrays need no buffers, so any bound holds.
+    for array in given:
+        # A tensor's interface is slow to build, and raises if the tensor requires a gradient.
+        if getattr(array, "is_cuda", None) is True or hasattr(array, "__cuda_array_interface__"):
+            result, doubts = _gpu_runner()(given, method, options, device)
+            _warn(doubts)
+            return result
     request = make_request(method, **options)
-    if any(hasattr(array, "__cuda_array_interface__") for array in given):
-        from poolcli.engine.device_arrays import run_on_device_arrays
-
-        result, doubts = run_on_device_arrays(given, request, device)
-        _warn(doubts)
-        return result
     arrays, volumes = zip(*map(host_array, given), strict=True)
     plan = (
         plan_gradient(volumes[0], volumes[1], request) if volumes[1:] else plan_pooling(volumes[0], request)

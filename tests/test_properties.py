@@ -23,23 +23,23 @@ pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning", "ignore::
 few = settings(max_examples=max(settings().max_examples // 8, 5))
 
 
-def check_forward(case, method, options, block=None):
+def check_forward(case, method, options, block=None, device=None):
     expected = oracle.pool(case.x, case.windows, method, **options)
     limits = np.iinfo(np.int64 if case.x.dtype.kind == "i" else np.uint64)
     is_integer_sum = method == "sum" and case.x.dtype.kind != "f"
     if is_integer_sum and not all(limits.min <= value <= limits.max for value in expected[0].ravel()):
         with pytest.raises(poolcli.PoolError, match="overflows 64 bits"):
-            poolcli.pool(case.x, method, **case.options, **options)
+            poolcli.pool(case.x, method, device=device, **case.options, **options)
         return
-    result = poolcli.pool(case.x, method, **case.options, **options)
+    result = poolcli.pool(case.x, method, device=device, **case.options, **options)
     oracle.assert_matches(result, expected)
     if block:
         assert_same_bits(in_blocks([case.x], method, case.options | options, block), result)
 
 
-def check_backward(case, method, options, block=None):
+def check_backward(case, method, options, block=None, device=None):
     dzdy = voxels([len(along) for along in case.windows], "f8", 1, "tame")
-    dzdx = poolcli.pool_backward(case.x, dzdy, method, **case.options, **options)
+    dzdx = poolcli.pool_backward(case.x, dzdy, method, device=device, **case.options, **options)
     expected = oracle.backward(case.x, dzdy, case.windows, method, **options)
     np.testing.assert_allclose(dzdx, expected, rtol=1e-10, atol=1e-10)
     if block:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+import pickle
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,14 @@ import numpy as np
 from poolcli.engine.devices import choose_device
 from poolcli.errors import DataError, UsageError
 from poolcli.kernels.cuda.gpu import Gpu, open_gpu
-from poolcli.kernels.cuda.libraries import Described, Layout, library_of
+from poolcli.kernels.cuda.libraries import Layout, library_of
 from poolcli.kernels.cuda.program import dense_pitches
 from poolcli.kernels.cuda.resident import ResidentRun
 from poolcli.planning.plan import plan_gradient, plan_pooling
-from poolcli.planning.request import Request
+from poolcli.planning.request import Request, make_request
 from poolcli.planning.volume import Volume
+
+_MOST_PREPARED = 256
 
 
 class _Prepared(NamedTuple):
@@ -27,45 +29,55 @@ class _Prepared(NamedTuple):
     warnings: tuple[str, ...]
 
 
+_prepared: dict[Hashable, _Prepared] = {}
+"""Parsing and planning take longer than most kernels, so they are done once for each kind of call."""
+
+
 def run_on_device_arrays(
-    given: Sequence[Any], request: Request, device: str | None
+    given: Sequence[Any], method: str, options: dict[str, Any], device: str | None
 ) -> tuple[Any, tuple[str, ...]]:
     """The output, in the library, memory order and stream of the first array; and the plan's warnings."""
     if device is not None and choose_device(device) != "cuda":
         raise UsageError(
             "The array is on the GPU, but device='cpu'. Copy it to the host, or leave device out."
         )
-    first, library = given[0], library_of(given[0])
-    arrays = [_describe(array) for array in given]
-    gpu, run, result_layout, workspace_layout, warnings = _prepare(request, *[each.layout for each in arrays])
-    stream, other_stream = arrays[0].stream, arrays[-1].stream
-    result, address = library.empty(result_layout, first, stream)
+    x, dzdy = given[0], given[-1]
+    library = library_of(type(x))
+    form, x_address, stream = described = library.describe(x)
+    dzdy_form, dzdy_address, dzdy_stream = described if dzdy is x else library_of(type(dzdy)).describe(dzdy)
+    key = _snapshot(method, options), len(given), form, dzdy_form
+    if (prepared := _prepared.get(key)) is None:
+        layouts = [library_of(type(array)).layout(array) for array in given]
+        prepared = _prepare(make_request(method, **options), layouts)
+        if len(_prepared) >= _MOST_PREPARED:
+            _prepared.clear()
+        _prepared[key] = prepared
+    gpu, run, result_layout, workspace_layout, warnings = prepared
+    result, address = library.empty(result_layout, x, stream)
     workspace, workspace_address = (
-        library.empty(workspace_layout, first, stream) if workspace_layout else (None, 0)
+        library.empty(workspace_layout, x, stream) if workspace_layout else (None, 0)
     )
     with gpu:
-        if other_stream != stream:
-            gpu.follow(stream, other_stream)
-        run.queue((arrays[0].address, arrays[-1].address, address, workspace_address), stream)
-        if other_stream != stream:
-            gpu.follow(other_stream, stream)  # Or later work there could overwrite DZDY too soon.
+        if dzdy_stream != stream:
+            gpu.follow(stream, dzdy_stream)
+        run.queue((x_address, dzdy_address, address, workspace_address), stream)
+        if dzdy_stream != stream:
+            gpu.follow(dzdy_stream, stream)  # Or later work there could overwrite DZDY too soon.
         if not library.frees_in_stream_order:
             gpu.synchronize(stream)
     del workspace
     return result, warnings
 
 
-def _describe(array: Any) -> Described:
-    # PyTorch has a quicker answer than building its interface.
-    is_on_gpu = getattr(array, "is_cuda", None) or hasattr(array, "__cuda_array_interface__")
-    if not is_on_gpu:
-        raise UsageError("One of X and DZDY is on the GPU and the other is not. Move one of them.")
-    return library_of(array).describe(array)
+def _snapshot(method: str, options: dict[str, Any]) -> Hashable:
+    """Unlike ==, a pickle tells 1 from True and 1.0, and holds a list as it is now. It is never loaded."""
+    try:
+        return pickle.dumps((method, options))
+    except Exception:
+        return object()  # Equal to no other, so such a call is planned afresh.
 
 
-@functools.lru_cache(maxsize=256)
-def _prepare(request: Request, *layouts: Layout) -> _Prepared:
-    """Planning takes longer than most kernels, so it is done once for each request and layout."""
+def _prepare(request: Request, layouts: Sequence[Layout]) -> _Prepared:
     ordinal = layouts[0].ordinal
     if layouts[-1].ordinal != ordinal:
         raise UsageError("X and DZDY are on different GPUs. Move one of them.")

@@ -8,7 +8,6 @@ import numpy as np
 
 from poolcli.planning.operation import Voxels
 
-
 SPLIT_TAPS = 5
 LONGEST_DIRECT_WINDOW = 8
 """A sliding window longer than this is folded as windows of SPLIT_TAPS, then as a window of those."""

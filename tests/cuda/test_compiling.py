@@ -39,6 +39,7 @@ BACKWARD = [
     ("avg", "f4", {"size": 7, "shape": (20,), **SKIPPING}),
     ("max", "f4", PADDED),
     ("min", "u8", {"factor": 2}),
+    ("max", "f4", {"kernel": (11, 3), "stride": (1, 2), "shape": (20, 20)}),
     ("lp", "f4", {"factor": 2}),
     ("lp", "f8", {"factor": 2, "power": 3}),
 ]

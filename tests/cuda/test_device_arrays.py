@@ -52,8 +52,8 @@ class MirroredLibrary(libraries.Library):
 
 @pytest.fixture
 def mirrored(monkeypatch):
-    monkeypatch.setattr(device_arrays, "library_of", lambda array: MirroredLibrary())
-    device_arrays._prepare.cache_clear()
+    monkeypatch.setattr(device_arrays, "library_of", lambda kind: MirroredLibrary())
+    monkeypatch.setattr(device_arrays, "_prepared", {})
 
 
 def check(x, on_device, upload, download):
@@ -77,6 +77,25 @@ def test_a_large_workspace_is_used_in_turns(mirrored, monkeypatch):
     monkeypatch.setattr(resident, "_LEAST_WINDOWS", 1)
     x = voxels((9, 10, 11), "f4", 0, "ties")
     check(x[::-1, :, ::-1], Mirrored(x, VIEWS["reversed"]), Mirrored, Mirrored.get)
+
+
+def test_a_repeated_call_is_planned_once_and_never_mistaken_for_another(mirrored):
+    x, kernel = np.arange(6, dtype="f4"), [2]
+    assert poolcli.pool(Mirrored(x), factor=kernel).get().tolist() == [1, 3, 5]
+    assert poolcli.pool(Mirrored(-x), factor=kernel).get().tolist() == [0, -2, -4]
+    assert len(device_arrays._prepared) == 1
+    with pytest.raises(poolcli.UsageError, match="whole numbers"):
+        poolcli.pool(Mirrored(x), factor=[2.0])
+    kernel[0] = 3
+    assert poolcli.pool(Mirrored(x), factor=kernel).get().tolist() == [2, 5]
+    assert poolcli.pool(Mirrored(x), "min", factor=kernel).get().tolist() == [0, 3]
+    assert poolcli.pool(Mirrored(x, lambda x: x[::-1]), factor=kernel).get().tolist() == [5, 2]
+    for size in (2, 3):
+        assert poolcli.pool(Mirrored(x), factor=(size for _ in "x")).get()[0] == size - 1
+    same = Mirrored(x)
+    assert poolcli.pool(same, "sum", kernel=3, padding=1).get().tolist() == [1, 3, 6, 9, 12, 9]
+    assert poolcli.pool_backward(same, same, "max", kernel=3, padding=1).get().tolist() == [0, 0, 1, 2, 3, 9]
+    assert poolcli.pool(same, "max", kernel=3, padding=1).get().tolist() == [1, 2, 3, 4, 5, 5]
 
 
 def test_refusals(mirrored):
@@ -104,6 +123,16 @@ def test_torch(name):
     torch, x = pytest.importorskip("torch"), voxels((5, 6, 8), "f4", 0, "ties")
     on_device = VIEWS[name](torch.tensor(x).cuda())
     check(VIEWS[name](x), on_device, lambda host: torch.tensor(host).cuda(), lambda y: y.cpu().numpy())
+
+
+@needs_gpu
+def test_a_tensor_that_requires_a_gradient_is_only_read():
+    torch = pytest.importorskip("torch")
+    x = torch.arange(4.0, device="cuda", requires_grad=True)
+    y = poolcli.pool(x, "max", factor=2)
+    assert (y.tolist(), y.requires_grad) == ([1, 3], False)
+    with pytest.raises(poolcli.UsageError, match="the other is not"):
+        poolcli.pool_backward(x, y.cpu(), "max", factor=2)
 
 
 @needs_gpu

@@ -71,6 +71,28 @@ def test_long_windows(name, method, dtype, options):
     check_backward(Case(voxels(shape, dtype, 3, "ties"), window, windows), method, options, device="cuda")
 
 
+@pytest.mark.parametrize("tie_order", "cf")
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "padding"),
+    [
+        ((6, 7, 8), (3, 3, 3), (2, 2, 2), 1),
+        ((7, 6, 4), (3, 5, 3), (2, 3, 2), 0),  # The last voxel of a row is in no window.
+        ((7, 6, 7), (4, 4, 4), (1, 1, 1), 1),
+        ((8, 5, 8), (6, 2, 5), (1, 3, 2), 0),
+    ],
+)
+def test_winners_of_overlapping_windows(shape, kernel, stride, padding, tie_order):
+    """Voxels gather in pairs where the stride allows, and an axis at a time where many windows hold them."""
+    windows = [
+        oracle.sliding(*sizes, padding=(padding, padding))
+        for sizes in zip(shape, kernel, stride, strict=True)
+    ]
+    case = Case(
+        voxels(shape, "f4", 5, "ties"), {"kernel": kernel, "stride": stride, "padding": padding}, windows
+    )
+    check_backward(case, "max", {"tie_order": tie_order, "ignore": 1}, device="cuda")
+
+
 @pytest.mark.parametrize("method", ["median", "mode"])
 def test_selection_takes_64_voxels_and_no_more(method):
     x = voxels((5, 8, 8), "u2", 0, "tame")

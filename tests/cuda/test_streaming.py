@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.kernels.cuda import program, provider
+from poolcli.kernels.cuda import channels, program, provider
 from poolcli.kernels.cuda.gpu import open_gpu
 from tests import oracle
 from tests.cuda.support import needs_gpu, python
@@ -17,6 +17,8 @@ WINDOWS = [
     {"kernel": (2, 2), "stride": (5, 3)},
     {"kernel": (6, 6), "stride": 2, "padding": 2},
     {"size": (5, 30)},
+    {"kernel": 3, "stride": 2, "padding": 1},
+    {"kernel": (7, 5), "stride": (1, 2)},
 ]
 
 
@@ -42,6 +44,15 @@ def test_64_bit_indices_give_the_same_values(monkeypatch, method):
     narrow = both_ways(x, method, WINDOWS[0])
     monkeypatch.setattr(program, "_NARROW", 0)
     assert both_ways(x, method, WINDOWS[0]) == narrow
+
+
+def test_a_block_that_fits_whole_still_uses_two_streams(monkeypatch):
+    x, used, send = voxels((16, 16), "i4", 0, "tame"), [], channels.Channel.send
+    monkeypatch.setattr(channels.Channel, "send", lambda *given: used.append(given[0]) or send(*given))
+    monkeypatch.setattr(provider, "_LEAST_HALVED_BYTES", x.nbytes)
+    result = poolcli.pool(x, "max", factor=2, device="cuda", threads=1)
+    np.testing.assert_array_equal(result, x.reshape(8, 2, 8, 2).max((1, 3)))
+    assert len(set(used)) == len(used) == 2
 
 
 def test_pieces_fit_the_free_memory(monkeypatch):

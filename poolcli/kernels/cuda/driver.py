@@ -19,17 +19,15 @@ from poolcli.kernels.cuda.program import Launch
 from poolcli.kernels.cuda.specs import THREADS_PER_BLOCK, KernelSpec
 
 _LEAST_DRIVER = 13000
+_PARAMETER_BUFFER, _PARAMETER_BYTES, _END = 1, 2, 0
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
-    status = returned[0]
+    if not (status := returned[0]):
+        return returned[-1]
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise ResourceError("The GPU is out of memory. Free some of it, or use --device cpu.")
-    if status:
-        raise ResourceError(
-            f"The GPU failed with {status.name}. Check it with nvidia-smi, or use --device cpu."
-        )
-    return returned[-1]
+    raise ResourceError(f"The GPU failed with {status.name}. Check it with nvidia-smi, or use --device cpu.")
 
 
 def _start_driver() -> None:
@@ -140,16 +138,19 @@ class RealGpu(Gpu):
         function, pointers = self._function(launch.spec), launch.pointers
         blocks, count = -(-launch.arguments.threads // THREADS_PER_BLOCK), len(pointers)
         words = [*[0] * count, *_words(launch.arguments)]
-        values = (ctypes.c_int64 * len(words))(*words)
+        # One buffer of parameters, followed by its size, spares the driver a pointer to each.
+        size = 8 * len(words)
+        values = (ctypes.c_int64 * (len(words) + 1))(*words, size)
         first = ctypes.addressof(values)
-        table = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
+        table = (ctypes.c_void_p * 5)(_PARAMETER_BUFFER, first, _PARAMETER_BYTES, first + size, _END)
+        set_pointers = struct.Struct(f"{count}q").pack_into
         lock = threading.Lock()  # The driver has copied the values by the time it returns.
 
         def queue(addresses: Sequence[int], stream: int) -> None:
             with lock:
-                values[:count] = [addresses[buffer] + start for buffer, start in pointers]
+                set_pointers(values, 0, *[addresses[buffer] + start for buffer, start in pointers])
                 returned = driver.cuLaunchKernel(
-                    function, blocks, 1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, ctypes.addressof(table), 0
+                    function, blocks, 1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, None, ctypes.addressof(table)
                 )
             if returned[0]:
                 _checked(returned)

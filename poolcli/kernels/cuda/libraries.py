@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolcli.errors import DataError, ResourceError
+from poolcli.errors import DataError, ResourceError, UsageError
 from poolcli.kernels.cuda.gpu import open_gpu
 from poolcli.kernels.cuda.program import dense_pitches
 from poolcli.planning.volume import Shape
@@ -24,10 +25,8 @@ class Layout(NamedTuple):
     ordinal: int
 
 
-class Described(NamedTuple):
-    layout: Layout
-    address: int
-    stream: int
+Described = tuple[Hashable, int, int]
+"""Something that is equal only for equal layouts, the array's address, and its stream."""
 
 
 class Library(ABC):
@@ -35,7 +34,14 @@ class Library(ABC):
     """Memory may be dropped while queued kernels still use it."""
 
     def describe(self, array: Any) -> Described:
-        interface = array.__cuda_array_interface__
+        return self._read_interface(array)
+
+    def layout(self, array: Any) -> Layout:
+        return self._read_interface(array)[0]
+
+    def _read_interface(self, array: Any) -> tuple[Layout, int, int]:
+        if (interface := getattr(array, "__cuda_array_interface__", None)) is None:
+            raise _on_the_host()
         shape, dtype, address = (
             tuple(interface["shape"]),
             np.dtype(interface["typestr"]),
@@ -48,7 +54,7 @@ class Library(ABC):
             raise DataError("An array on the GPU must be aligned and in native byte order. Copy it first.")
         pitches = tuple(each // dtype.itemsize for each in strides) if strides else dense_pitches(shape)
         layout = Layout(shape, pitches, dtype, self.ordinal(array, address))
-        return Described(layout, address, interface.get("stream") or _DEFAULT_STREAM)
+        return layout, address, interface.get("stream") or _DEFAULT_STREAM
 
     def ordinal(self, array: Any, address: int) -> int:
         gpu = open_gpu()
@@ -58,6 +64,10 @@ class Library(ABC):
     @abstractmethod
     def empty(self, layout: Layout, like: Any, stream: int) -> tuple[Any, int]:
         """A new array with no gaps, for use on `stream`, and its address."""
+
+
+def _on_the_host() -> UsageError:
+    return UsageError("One of X and DZDY is on the GPU and the other is not. Move one of them.")
 
 
 def _out_of_memory(layout: Layout) -> ResourceError:
@@ -71,26 +81,30 @@ def _byte_strides(layout: Layout) -> tuple[int, ...]:
 
 
 class _Torch(Library):
-    def __init__(self) -> None:
-        self._torch = sys.modules["torch"]
-        self._numpy_type = functools.cache(self._to_numpy)
-        self._torch_type = functools.cache(lambda dtype: getattr(self._torch, dtype.name))
+    """PyTorch's interface names no stream, and is slow to build, so the tensor itself is asked."""
 
-    @staticmethod
-    def _to_numpy(dtype: Any) -> np.dtype:
-        name = str(dtype).removeprefix("torch.")
-        if not hasattr(np, name):
-            raise DataError(f"The array cannot be pooled: its type is {name}. Convert it to float32 first.")
-        return np.dtype(name)
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules["torch"]
+        self._torch_type = functools.cache(lambda dtype: getattr(torch, dtype.name))
+        # PyTorch's own compiler uses the first, because the public way takes longer than a launch.
+        self._current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
+        )
 
     def describe(self, array: Any) -> Described:
-        # PyTorch's interface names no stream, and is slow to build.
+        if not array.is_cuda:
+            raise _on_the_host()
         if array.is_conj() or array.is_neg():
             raise DataError("The tensor is a lazy view. Call resolve_conj() and resolve_neg() on it first.")
         ordinal = array.get_device()
-        layout = Layout(tuple(array.shape), array.stride(), self._numpy_type(array.dtype), ordinal)
-        stream = self._torch.cuda.current_stream(ordinal).cuda_stream
-        return Described(layout, array.data_ptr(), stream or _DEFAULT_STREAM)
+        form = ordinal, array.shape, array.stride(), array.dtype
+        return form, array.data_ptr(), self._current_stream(ordinal) or _DEFAULT_STREAM
+
+    def layout(self, array: Any) -> Layout:
+        name = str(array.dtype).removeprefix("torch.")
+        if not hasattr(np, name):
+            raise DataError(f"The array cannot be pooled: its type is {name}. Convert it to float32 first.")
+        return Layout(tuple(array.shape), array.stride(), np.dtype(name), array.get_device())
 
     def empty(self, layout: Layout, like: Any, stream: int) -> tuple[Any, int]:
         try:
@@ -128,12 +142,9 @@ class _Numba(Library):
         return array, array.__cuda_array_interface__["data"][0]
 
 
-def library_of(array: Any) -> Library:
-    kind: Any = type(array)
-    return _library_of_type(kind)
-
-
-@functools.cache
-def _library_of_type(kind: type) -> Library:
+def _new_library(kind: type) -> Library:
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else _Numba()
+
+
+library_of: Callable[[type], Library] = functools.cache(_new_library)

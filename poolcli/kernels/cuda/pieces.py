@@ -44,11 +44,11 @@ def workspace_bytes(recipe: Recipe, piece: Shape) -> int:
 def largest_piece(recipe: Recipe, block: Shape, fits: Callable[[Shape], bool]) -> Shape:
     """`block`, halved until it fits or is one voxel."""
     while max(block) > 1 and not fits(block):
-        block = _halved(recipe, block)
+        block = halved(recipe, block)
     return block
 
 
-def _halved(recipe: Recipe, piece: Shape) -> Shape:
+def halved(recipe: Recipe, piece: Shape) -> Shape:
     """Cut where that repeats the least input and keeps rows long."""
 
     def inputs_per_output(axis: int, outputs: int) -> float:

@@ -66,6 +66,8 @@ class Operands(NamedTuple):
     own: View | None = None
     own_numbers: Numbers = Numbers()
     own_origin: int = 0
+    slab_ranks: int = 0
+    """How many ranks lie within one slab of a SlabWinningsJob."""
 
 
 class _Dimension(NamedTuple):
@@ -155,6 +157,7 @@ class Program:
         arguments = Arguments(
             math.prod(record.threads for record in records),
             operands.own_origin,
+            operands.slab_ranks,
             operands.numbers,
             operands.own_numbers,
             records,
@@ -186,7 +189,7 @@ def _merged(dimensions: Sequence[_Dimension]) -> list[_Dimension]:
 def _runs(dimensions: Sequence[_Dimension], job: JobSpec) -> list[int]:
     """Small windows are too little work for a thread, so it takes several, along an axis outside its warp."""
     runs, counts = [1] * len(dimensions), [dimension.walked.outputs for dimension in dimensions]
-    taps = math.prod(dimension.walked.pattern.taps for dimension in dimensions)
+    taps = math.prod(walked.pattern.taps << walked.pattern.paired for walked, _, _ in dimensions)
     run = 1 if isinstance(job, SelectJob) else 8 if taps == 1 else 4 if taps <= 9 else 1
     for axis in reversed(range(len(dimensions))):
         if math.prod(counts[axis + 1 :]) >= _WARP and (counts[axis] % run == 0 or counts[axis] > 4 * run):
@@ -197,7 +200,7 @@ def _runs(dimensions: Sequence[_Dimension], job: JobSpec) -> list[int]:
 
 def _record(dimension: _Dimension, run: int) -> Axis:
     outputs = dimension.walked.outputs
-    threads = -(-outputs // run)
+    threads = -(-outputs // (run << dimension.walked.pattern.paired))
     shift = 31 + (threads - 1).bit_length()
     return Axis(outputs, threads, -(-(1 << shift) // threads), shift, *dimension.pitches)
 

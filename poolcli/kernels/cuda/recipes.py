@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,15 +21,16 @@ from poolcli.kernels.cuda.specs import (
     Reader,
     Reduction,
     SelectJob,
+    SlabWinningsJob,
     WinningsJob,
 )
-from poolcli.kernels.cuda.stages import Along, fixed_weight, holding, pooling
+from poolcli.kernels.cuda.stages import Along, fixed_weight, gather_at_once, holding, paired, pooling
 from poolcli.planning.backward import Surroundings, transposed
 from poolcli.planning.conversion import kernel_result_type
 from poolcli.planning.methods import integer_range
 from poolcli.planning.operation import Operation, Voxels
 from poolcli.planning.volume import Region, region_shape
-from poolcli.planning.window import PoolingWindow, Reach, Sliding, input_region
+from poolcli.planning.window import PoolingWindow, Reach, Sliding, input_region, parts
 
 # Up to this power, no float32 or integer overflows or underflows float64.
 _HIGHEST_SAFE_POWER = 6
@@ -73,6 +74,12 @@ class Recipe:
             job = ConvertJob(self._exact.name, wanted.name, to_complex)
             program.add(job, [Along.identity(length) for length in shape], Operands(target, out))
         return program
+
+    def geometry(self, region: Region) -> Hashable:
+        """Regions for which this is equal have the same program, given the same views."""
+        if self._operation.upstream:
+            return tuple((part.start, part.stop) for part in region)
+        return parts(self._operation.windows[: len(region)], region)
 
     def _parts(self, outputs: Region) -> list[Any]:
         return [window.part(part) for window, part in zip(self._operation.windows, outputs, strict=True)]
@@ -190,7 +197,8 @@ class Recipe:
         """A voxel's rank is its place in tie order. It settles ties, and names the winner."""
         operation = self._operation
         pooled = [axis for axis in operation.tie_order if not axes[axis].is_identity]
-        lengths = [axes[axis].length for axis in pooled]
+        # With one to spare, so that a voxel just outside the windows shares no rank with one inside.
+        lengths = [axes[axis].length + 1 for axis in pooled]
         pitches = dict(zip(pooled, dense_pitches(lengths), strict=True))
         ranks = View(tuple(pitches.get(axis, 0) for axis in range(len(axes))))
         rank = "int32" if math.prod(lengths) < 2**31 - 1 else "int64"
@@ -198,8 +206,25 @@ class Recipe:
         winners = program.temporary(tuple(along.outputs for along in axes), rank)
         job = FoldJob(Reduction("winner", self._reader, number, operation.takes_largest), "rank", rank)
         program.fold(job, axes, Operands(x, winners, self._numbers, beside=ranks))
-        gathered = gathered._replace(beside=winners, own=ranks, own_origin=ranks.moved(skipped, 1).start)
-        program.add(WinningsJob(self._upstream, rank, self._exact.name), holders, gathered)
+        gathered, reader, holders = gathered._replace(beside=winners), self._upstream, list(holders)
+        while not gather_at_once(holders):
+            axis = pooled.pop(0)
+            stage = [
+                along if at == axis else Along.identity(along.length) for at, along in enumerate(holders)
+            ]
+            shape, pitch = tuple(along.outputs for along in stage), pitches.pop(axis)
+            totals, winners = program.temporary(shape, "float64"), program.temporary(shape, rank)
+            slabs = winners._replace(pitches=tuple(pitch * (at == axis) for at in range(len(axes))))
+            operands = gathered._replace(
+                target=totals, own=slabs, own_origin=skipped[axis] * pitch, slab_ranks=pitch
+            )
+            program.add(SlabWinningsJob(reader, rank), stage, operands)
+            gathered = gathered._replace(source=totals, beside=winners, numbers=Numbers())
+            reader, holders[axis] = Reader("float64"), Along.identity(shape[axis])
+        ranks = View(tuple(pitches.get(axis, 0) for axis in range(len(axes))))
+        holders = list(map(paired, holders))
+        last = WinningsJob(reader, rank, self._exact.name, sum(along.pattern.paired for along in holders))
+        program.add(last, holders, gathered._replace(own=ranks, own_origin=ranks.moved(skipped, 1).start))
 
 
 def _reaches(operation: Operation) -> tuple[tuple[Reach, ...] | None, ...]:

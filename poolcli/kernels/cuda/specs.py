@@ -88,6 +88,14 @@ class WinningsJob(NamedTuple):
     upstream: Reader
     rank: str
     result: str
+    paired_axes: int = 0
+
+
+class SlabWinningsJob(NamedTuple):
+    """The same along just one axis, the first in tie order: a slab adds up the windows won within it."""
+
+    upstream: Reader
+    rank: str
 
 
 class NormGradientJob(NamedTuple):
@@ -104,7 +112,7 @@ class ConvertJob(NamedTuple):
     to_complex: bool
 
 
-JobSpec = FoldJob | SelectJob | WinningsJob | NormGradientJob | ConvertJob
+JobSpec = FoldJob | SelectJob | WinningsJob | SlabWinningsJob | NormGradientJob | ConvertJob
 
 
 class Pattern(NamedTuple):
@@ -122,6 +130,8 @@ class Pattern(NamedTuple):
     """An output is a voxel, and visits the windows that hold it."""
     lanes: int = 1
     """So many outputs share one long window, taking its voxels in turn."""
+    paired: bool = False
+    """An output and the next one are computed together, from the windows that hold either."""
 
 
 class AxisSpec(NamedTuple):
@@ -177,6 +187,7 @@ class Arguments(NamedTuple):
 
     threads: int
     own_origin: int
+    slab_ranks: int
     numbers: Numbers
     own_numbers: Numbers
     axes: tuple[Axis, ...]

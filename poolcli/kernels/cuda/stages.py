@@ -16,7 +16,9 @@ from poolcli.planning.window import Adaptive, PoolingWindow, Sliding
 # Up to here, reading voxels again from the cache is cheaper than a trip through memory between passes.
 _MOST_OVERLAPPING_TAPS = 32
 _LITTLE_OVERLAP = 2.5
-_TAPS_PER_LANE = 16
+# Along the last axis, neighbouring threads are a window's lanes. Along others, many lanes only add traffic.
+_TAPS_PER_LANE, _TAPS_PER_OUTER_LANE = 16, 64
+_MOST_WINDOWS_PER_VOXEL = 9
 
 
 class Along(NamedTuple):
@@ -76,6 +78,21 @@ def holding(whole: PoolingWindow, part: PoolingWindow, skipped: int, count: int)
     return Along(part.count, count, pattern, extent._replace(length=part.count, low=low), math.inf)
 
 
+def paired(holders: Along) -> Along:
+    """Two neighbouring voxels look at their windows together, if that takes no more taps than one needs."""
+    pattern = holders.pattern
+    gains = pattern.kind == "sliding" and pattern.dilation == 1 and pattern.kernel % pattern.stride
+    return holders._replace(pattern=pattern._replace(paired=True)) if gains and pattern.taps > 1 else holders
+
+
+def gather_at_once(holders: Sequence[Along]) -> bool:
+    """Whether a voxel finds the windows that it won sooner in one pass than in several."""
+    patterns = [paired(along).pattern for along in holders]
+    taps, voxels = math.prod(each.taps for each in patterns), 2 ** sum(each.paired for each in patterns)
+    is_few = taps <= min(_MOST_WINDOWS_PER_VOXEL * voxels, _MOST_OVERLAPPING_TAPS)
+    return is_few or taps == max(each.taps for each in patterns)
+
+
 def fixed_weight(whole: PoolingWindow, count_pad: bool) -> int | None:
     """What each window adds to a mean's divisor, if that is the same for all."""
     if not isinstance(whole, Sliding):
@@ -90,8 +107,11 @@ def _last_end(window: Sliding) -> int:
 
 def passes(axes: Sequence[Along]) -> list[list[Along]]:
     """Each pass folds some axes and leaves the rest. Outer axes go first, since their reads coalesce best."""
+    pooled = [axis for axis, along in enumerate(axes) if not along.is_identity]
     steps = [
-        (axis, step) for axis, along in enumerate(axes) if not along.is_identity for step in _split(along)
+        (axis, step)
+        for axis in pooled
+        for step in _split(axes[axis], _TAPS_PER_LANE if axis == pooled[-1] else _TAPS_PER_OUTER_LANE)
     ]
     # An axis with one tap only drops voxels or, transposed, repeats them: best done first, or last.
     steps.sort(key=lambda pair: 0 if pair[1].pattern.taps > 1 else 1 if pair[1].pattern.transposed else -1)
@@ -114,12 +134,15 @@ def _fit_one_pass(steps: Sequence[Along]) -> bool:
     return taps <= MOST_UNROLLED_TAPS and math.prod(step.overlap for step in steps) <= _LITTLE_OVERLAP
 
 
-def _split(along: Along) -> list[Along]:
+def _split(along: Along, taps_per_lane: int) -> list[Along]:
     """Long windows are few, so each is shared among many threads, and their results are folded in turn."""
     pattern = along.pattern
-    if pattern.taps <= MOST_UNROLLED_TAPS or along.overlap > _LITTLE_OVERLAP:
+    if pattern.taps <= max(MOST_UNROLLED_TAPS, taps_per_lane) or along.overlap > _LITTLE_OVERLAP:
         return [along]
-    lanes = -(-pattern.taps // _TAPS_PER_LANE)
+    lanes = -(-pattern.taps // taps_per_lane)
     shared = pattern._replace(taps=-(-pattern.taps // lanes), full=False, lanes=lanes)
     gathering = Sliding(along.outputs * lanes, along.outputs, lanes, lanes)
-    return [along._replace(outputs=gathering.length, pattern=shared), *_split(pooling(gathering, gathering))]
+    return [
+        along._replace(outputs=gathering.length, pattern=shared),
+        *_split(pooling(gathering, gathering), taps_per_lane),
+    ]

@@ -17,7 +17,6 @@ from poolcli.kernels.jit.tools import Built, Helper, Pointer, helper, shifted
 from poolcli.kernels.jit.voxels import reading, storage
 from poolcli.kernels.specs import FoldSpec
 
-
 # Of each row, between one batch of prefetches and the next. Spread out so, they keep the memory busy.
 _CHUNK_BYTES = 256
 

@@ -19,7 +19,6 @@ from poolcli.kernels.jit.tools import Built, Helper, Pointer, either, helper, sc
 from poolcli.kernels.jit.voxels import Reading, encoder, extremes, reading, storage
 from poolcli.kernels.specs import IGNORED_SEEN, NAN_SEEN, NetworkSpec, sorting_network
 
-
 TALLY = types.int32
 _ROWS_AHEAD = 4
 

@@ -10,7 +10,7 @@ import numpy as np
 from numba import cuda
 
 from poolcli.kernels.cuda.gpu import is_simulated
-from poolcli.kernels.cuda.jit import converting, folding, gradients, selecting
+from poolcli.kernels.cuda.jit import converting, folding, gradients, selecting, winnings
 from poolcli.kernels.cuda.jit.tools import Context, Helper, Job, scalar
 from poolcli.kernels.cuda.jit.walking import thread_work
 from poolcli.kernels.cuda.specs import (
@@ -24,6 +24,7 @@ from poolcli.kernels.cuda.specs import (
     NormGradientJob,
     Numbers,
     SelectJob,
+    SlabWinningsJob,
     WinningsJob,
     storage_type,
 )
@@ -31,7 +32,8 @@ from poolcli.kernels.cuda.specs import (
 _JOBS: dict[type, Callable[[Any], Job]] = {
     FoldJob: folding.fold_job,
     SelectJob: selecting.select_job,
-    WinningsJob: gradients.winnings_job,
+    WinningsJob: winnings.winnings_job,
+    SlabWinningsJob: winnings.slab_winnings_job,
     NormGradientJob: gradients.norm_gradient_job,
     ConvertJob: converting.convert_job,
 }
@@ -59,7 +61,15 @@ def build(spec: KernelSpec) -> Kernel:
         while thread < index(arguments.threads):
             room = cuda.local.array(slots, slot_type)
             context = Context(
-                source, beside, own, target, trouble, arguments.numbers, arguments.own_numbers, room
+                source,
+                beside,
+                own,
+                target,
+                trouble,
+                arguments.numbers,
+                arguments.own_numbers,
+                arguments.slab_ranks,
+                room,
             )
             work(context, arguments, thread, 0)
             if not takes_turns:
@@ -76,7 +86,7 @@ def compile_ptx(spec: KernelSpec, capability: tuple[int, int]) -> str:
     function, pointer_types = build(spec)
     axes, extents = (Axis(*[0] * len(Axis._fields)),) * len(spec.axes), (Extent(),) * len(spec.axes)
     pointers = [types.CPointer(getattr(types, dtype.name)) for dtype in pointer_types]
-    signature = (*pointers, typeof(Arguments(0, 0, Numbers(), Numbers(), axes, extents, extents)))
+    signature = (*pointers, typeof(Arguments(0, 0, 0, Numbers(), Numbers(), axes, extents, extents)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return cuda.compile_ptx(function, signature, cc=capability, launch_bounds=THREADS_PER_BLOCK)[0]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from poolcli.kernels.cuda.jit.monoids import raising
-from poolcli.kernels.cuda.jit.tools import Helper, Job, either, helper, scalar
+from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, scalar
 from poolcli.kernels.cuda.jit.voxels import encoder, extremes, reading
-from poolcli.kernels.cuda.specs import FoldJob, NormGradientJob, Reader, WinningsJob
+from poolcli.kernels.cuda.specs import FoldJob, NormGradientJob, Reader
 
 
 def leave_rank(job: FoldJob) -> Helper:
@@ -85,28 +85,6 @@ def leave_gradient(job: FoldJob) -> Helper:
         context.target[spot.target] = encode(total)
 
     return finish
-
-
-def winnings_job(job: WinningsJob) -> Job:
-    read, encode, rank = reading(job.upstream), encoder(job.result), scalar(job.rank)
-    nothing = job.upstream.value_type.type(0)
-
-    @helper
-    def begin(context: Any, spot: Any) -> Any:
-        return np.float64(0), rank(spot.own)
-
-    @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
-        total, own_rank = state
-        # Read whether it won or not, so that no load has to wait for another.
-        share, won = read(context.source, at, context.numbers)[0], context.beside[beside] == own_rank
-        return total + np.float64(either(inside & won, share, nothing)), own_rank
-
-    @helper
-    def finish(state: Any, context: Any, spot: Any) -> None:
-        context.target[spot.target] = encode(state[0])
-
-    return Job(begin, visit, finish, job.upstream.dtype, job.result, beside=job.rank)
 
 
 def norm_gradient_job(job: NormGradientJob) -> Job:

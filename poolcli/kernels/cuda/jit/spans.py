@@ -67,7 +67,7 @@ def _sliding_holders(pattern: Pattern, index: Any) -> Helper:
     common, step = math.gcd(stride, pattern.dilation), step_of(pattern)
     inverse = pow(stride // common, -1, step)
     unsigned = np.uint32 if index is np.int32 else np.uint64
-    divisor = unsigned(stride)
+    divisor, further = unsigned(stride), int(pattern.paired)
 
     @helper
     def span(extent: Any, voxel: int) -> Any:
@@ -76,10 +76,10 @@ def _sliding_holders(pattern: Pattern, index: Any) -> Helper:
         if full:
             return index(unsigned(padded) // divisor), index(1), index(1)
         first = index(unsigned(max(index(padded - reach + stride), index(0))) // divisor)
-        last = min(index(unsigned(max(padded, index(0))) // divisor), final)
+        last = min(index(unsigned(max(index(padded + further), index(0))) // divisor), final)
         # Window i holds the voxel where i * stride = padded (mod dilation).
         first = index(first + (np.int64(padded // common % step) * inverse - first) % step)
-        is_held = (padded >= 0) & (padded % common == 0)
+        is_held = (padded >= -further) & (padded % common == 0)
         taps = max(index(index(last - first) // step + 1), index(0)) if is_held else index(0)
         return min(first, final), taps, taps
 

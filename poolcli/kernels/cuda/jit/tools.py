@@ -32,6 +32,7 @@ class Context(NamedTuple):
     trouble: Any
     numbers: Any
     own_numbers: Any
+    slab_ranks: Any
     slots: Any
     """The thread's own array, for sorting."""
 

@@ -23,6 +23,8 @@ class Spot(NamedTuple):
     real: int
     weight: int
     exists: bool
+    twins: Any
+    """For each paired axis, from 1 on: the steps in own and target to the next output, and whether it exists."""
 
 
 @functools.cache
@@ -36,7 +38,8 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
 
     @helper
     def origin(arguments: Any, thread: int, member: int) -> Any:
-        return Spot(zero, zero, index(arguments.own_origin), zero, one, one, True), ((zero, zero, zero),)
+        spot = Spot(zero, zero, index(arguments.own_origin), zero, one, one, True, ((zero, zero, False),))
+        return spot, ((zero, zero, zero),)
 
     if not axes:
         return origin
@@ -44,6 +47,7 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
     walked, weighed, dense, run = axes[-1]
     span, weigh, step = spanning(walked, index_type), spanning(weighed, index_type), step_of(walked)
     is_outermost, is_narrow, is_run = place == 0, index_type == "int32", run > 1
+    is_paired, spacing = walked.paired, 1 + walked.paired
 
     @helper
     def locate(arguments: Any, thread: int, member: int) -> Any:
@@ -55,14 +59,18 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
             rest = index(scaled >> np.uint64(axis.shift))
         else:
             rest = index(np.uint64(thread) // np.uint64(axis.threads))
-        output, exists = index(thread - rest * axis.threads), True
+        output, exists = index((thread - rest * axis.threads) * spacing), True
         if is_run:
-            wanted = index(output * run + member)
+            wanted = index(output * run + member * spacing)
             output, exists = min(wanted, index(axis.outputs - 1)), wanted < index(axis.outputs)
         first, taps, _ = span(arguments.walked[place], output)
         _, real, padded = weigh(arguments.weighed[place], output)
         source, target = (one, one) if dense else (index(axis.source), index(axis.target))
         spot, walks = outer(arguments, rest, member)
+        if is_paired:
+            twins = spot.twins + ((index(axis.own), target, index(output + 1) < index(axis.outputs)),)  # noqa: RUF005
+        else:
+            twins = spot.twins
         inner = Spot(
             index(spot.source + first * source),
             index(spot.beside + first * axis.beside),
@@ -71,6 +79,7 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
             index(spot.real * real),
             index(spot.weight * (padded if count_pad else real)),
             spot.exists & exists,
+            twins,
         )
         return inner, walks + ((taps, index(step * np.int64(source)), index(step * axis.beside)),)  # noqa: RUF005
 
