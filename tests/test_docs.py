@@ -47,9 +47,19 @@ def run_script(script):
 
 
 def test_the_readmes_commands():
-    if not commands("README.md"):
-        pytest.skip("the README has no poolcli command")
-    run_script("\n".join(commands("README.md")))
+    assert "Warning" not in run_script("\n".join(commands("README.md"))).stderr
+    assert nibabel.load("pooled.nii").shape == (48, 60, 28)
+    assert sorted(os.listdir("small")) == ["foam.h5", "stack.tif"]
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], page.name
 
 
 RECIPE_OUTPUTS = [
