@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
+.PHONY: demo test lint bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
 	$(BIN)/poolcli avg --kernel 3 2 2 --stride 2 --force sample_data/head.nii demo_output/head.nii
 
 test: lint
+	$(BIN)/python -m compileall -q poolcli
 	$(BIN)/pytest -q -n auto
 
 lint: $(VENV)/.dev
@@ -26,6 +27,17 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.runtime
+
+# The peers are large, so they get their own environment. SECTIONS="files memory" runs only those.
+BENCH_VENV ?= .venv-bench
+
+bench: $(BENCH_VENV)/.ready
+	$(BENCH_VENV)/bin/python -m benchmarks $(SECTIONS)
+
+$(BENCH_VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(BENCH_VENV)
+	$(BENCH_VENV)/bin/python -m pip install --quiet --editable ".[bench]"
+	touch $@
 
 # The cuda extra is large, so it gets its own environment. CUDA_PYTHON=python3 uses an existing one instead.
 CUDA_VENV ?= .venv-cuda

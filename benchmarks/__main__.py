@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import tempfile
 from pathlib import Path
@@ -31,6 +32,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no such section: {', '.join(unknown)}")
+    compileall.compile_dir(Path(__file__).parent.parent / "poolcli", quiet=1)  # As an installation does.
     for name in options.sections or SECTIONS:
         measure = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
         with tempfile.TemporaryDirectory(prefix="poolcli-bench-") as folder:

@@ -1,7 +1,5 @@
 """What a block costs the client of a Dask cluster, and whether the client's memory grows with the volume.
 
-    python -m benchmarks.cluster
-
 It starts a scheduler and two workers on 127.0.0.1. The inputs are stores with no chunks, and blocks are small,
 so nearly all the time goes to handing blocks out. Costs are differences between two sizes, free of start-up.
 """
@@ -11,11 +9,11 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import zarr
 
+from benchmarks.timing import Table, verdict
 from tests.loopback import Loopback
 
 PLANES = {"small": 128, "large": 1024}
@@ -54,24 +52,25 @@ def _run(cluster: Loopback, planes: int) -> dict[str, float]:
     return json.loads(printed) | {"scheduler": _scheduler_seconds(cluster) - before}
 
 
-def measure(folder: Path) -> dict[str, float]:
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, Loopback(Path(scratch).absolute()) as cluster:
-        cluster.staff(2)
-        _run(cluster, PLANES["small"])  # The workers load or compile their kernel.
-        runs = {name: _run(cluster, planes) for name, planes in PLANES.items()}
-    small, large = runs.values()
-    added = large["blocks"] - small["blocks"]
-    costs = {"client_cpu": "cpu", "scheduler_cpu": "scheduler", "wall": "wall"}
-    figures = {
-        f"{name}_ms_per_block": 1000 * (large[key] - small[key]) / added for name, key in costs.items()
-    }
-    for name, run in runs.items():
-        figures[f"{name}_input_mib"] = PLANES[name] / 2
-        figures[f"{name}_blocks"] = run["blocks"]
-        figures[f"{name}_client_peak_mib"] = run["peak"]
-    return figures
-
-
-if __name__ == "__main__":
-    for label, figure in measure(Path(tempfile.gettempdir())).items():
-        print(f"{label:28}{figure:10.2f}")
+def cluster(folder: Path) -> dict[str, Table]:
+    with Loopback(folder) as loopback:
+        loopback.staff(2)
+        _run(loopback, PLANES["small"])  # The workers load or compile their kernel.
+        small, large = (_run(loopback, planes) for planes in PLANES.values())
+    client, scheduler = (
+        (large[key] - small[key]) / (large["blocks"] - small["blocks"]) for key in ("cpu", "scheduler")
+    )
+    peaks = " and ".join(f"{run['peak']:.0f} MiB" for run in (small, large))
+    rows = [
+        ["The client's CPU time for a block", f"{client * 1000:.1f} ms"],
+        ["The scheduler's CPU time for a block", f"{scheduler * 1000:.1f} ms"],
+        [
+            f"The client's peak memory, for {small['blocks']:,} and {large['blocks']:,} blocks",
+            f"{peaks}; the same within 10%: {verdict(large['peak'] <= 1.1 * small['peak'])}",
+        ],
+        [
+            "Estimate, not measured: blocks in progress that one client can feed, if each takes a second",
+            f"about {float(f'{1 / max(client, scheduler):.1g}'):.0f}",
+        ],
+    ]
+    return {"cluster": Table(["Quantity", "Figure"], rows)}

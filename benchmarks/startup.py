@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import compileall
 import sys
 import tempfile
 from pathlib import Path
 
-import poolcli
 from benchmarks import volumes
 from benchmarks.timing import OURS, Table, milliseconds, race, run, tool, verdict
 
@@ -27,7 +25,6 @@ total(numpy.ones(9))
 
 
 def startup(folder: Path) -> dict[str, Table]:
-    compileall.compile_dir(Path(poolcli.__file__).parent, quiet=1)  # As an installation does.
     source = volumes.write(folder / "small.nii", (96, 128, 128), "int16")
 
     def ours(cache: Path | str) -> float:

@@ -1,15 +1,19 @@
 """The `poolcli` command's entry point."""
 
+import gc
 import os
 
 
 def main() -> None:
     # poolcli multiplies no large matrices, and BLAS's idle threads only slow NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.disable()  # Importing makes many objects and no garbage.
     try:
         from poolcli.cli.process import run
     except KeyboardInterrupt:
         raise SystemExit(130) from None
+    gc.freeze()
+    gc.enable()
     run()
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,8 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=600, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+gc.set_threshold(50_000)  # Numba makes many objects, and with all the readers loaded a collection is slow.
 
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("POOLCLI_TEST_DATA", ROOT.parent / "shared"))

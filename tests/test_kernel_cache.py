@@ -21,6 +21,7 @@ SCRIPT = """
 import sys, numpy, poolcli
 print(*poolcli.pool(numpy.arange(6, dtype="u1"), "max", factor=2), "numba" in sys.modules)
 """
+_MODULES = {}  # Compiling is slow, so each spec is really compiled once.
 
 
 def start(folder):
@@ -37,14 +38,16 @@ def pools_correctly():
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
     """The specs compiled so far, with an empty cache and a `pool` that remembers no kernel between calls."""
-    specs, compile_kernel, results = [], compiler.compile_kernel, {}
+    specs, compile_standalone = [], compiler.compile_standalone
 
-    def counting(spec):
+    def counting(spec, machine):
         specs.append(spec)
-        return results.setdefault(spec, results.get(spec) or compile_kernel(spec))
+        if spec not in _MODULES:
+            _MODULES[spec] = compile_standalone(spec, machine)
+        return _MODULES[spec]._replace(code=_MODULES[spec].code.clone())
 
     monkeypatch.setenv("POOLCLI_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compiler, "compile_kernel", counting)
+    monkeypatch.setattr(compiler, "compile_standalone", counting)
     monkeypatch.setattr(cache, "_kernels", _Forgetful())
     return specs
 
@@ -91,7 +94,7 @@ def test_numba_takes_over_where_objects_cannot_be_loaded(compiled, monkeypatch):
         raise RuntimeError("no loader on this platform")
 
     monkeypatch.setattr(cache, "_link", refuse)
-    assert pools_correctly() and pools_correctly() and len(compiled) == 2
+    assert pools_correctly() and len(compiled) == 1
 
 
 @pytest.mark.parametrize(
@@ -114,8 +117,6 @@ def test_inner_loops_are_vector_instructions(dtype, method, instruction):
     plan = plan_pooling(Volume.plain((256, 256, 256), np.dtype(dtype)), make_request(method, factor=2))
     (only_pass,) = PoolingStep(plan.operation).runner.passes
     machine = cache.target_machine()
-    assembly = machine.emit_assembly(
-        compiler.standalone_module(compiler.compile_kernel(only_pass.spec), machine)
-    )
+    assembly = machine.emit_assembly(compiler.compile_standalone(only_pass.spec, machine).code)
     assert re.search(rf"\bv?{instruction}\b", assembly)
     assert "gather" not in assembly

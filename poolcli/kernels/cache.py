@@ -145,13 +145,16 @@ def _link(code: bytes, symbol: str, arguments: int) -> Kernel | None:
 def _compile(spec: Spec) -> Kernel:
     from poolcli.kernels.jit import compiler
 
-    compiled = compiler.compile_kernel(spec)
     with contextlib.suppress(Exception):
         machine = target_machine()
-        if module := compiler.standalone_module(compiled, machine):
-            heading = f"{compiled.arguments}\n{compiled.function.native_name}\n".encode()
-            _store(_entry(spec), heading + machine.emit_object(module))
-    return _callable(compiled.function.address, compiled.arguments, compiled)
+        module, symbol, arguments = compiler.compile_standalone(spec, machine)
+        code = machine.emit_object(module)
+        if kernel := _link(code, symbol, arguments):
+            with contextlib.suppress(Exception):
+                _store(_entry(spec), f"{arguments}\n{symbol}\n".encode() + code)
+            return kernel
+    function, _, arguments = compiler.compile_ordinarily(spec)
+    return _callable(function.address, arguments, function)
 
 
 def _store(entry: Path, content: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Compiles a spec with Numba, into a function that is ready to call and, if it can, an object file."""
+"""Compiles a spec with Numba: into a module that runs without Numba, or the ordinary way."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numba
 from llvmlite import binding as llvm
 from numba import types
 
+from poolcli.kernels.jit.lowering import Lowering
 from poolcli.kernels.specs import FAMILIES, Spec
 
 # What an object may need from the process that loads it. Numba's own runtime is not there on a warm run.
@@ -16,29 +17,32 @@ _C_LIBRARY = {"pow", "sqrt", "memcpy", "memmove", "memset"}
 
 
 class Compiled(NamedTuple):
-    function: Any
-    """The numba.cfunc, which owns the machine code."""
+    code: Any
+    symbol: str
     arguments: int
 
 
-def compile_kernel(spec: Spec) -> Compiled:
+def compile_ordinarily(spec: Spec, **options: Any) -> Compiled:
+    """Its code is a numba.cfunc."""
     function, pointees = importlib.import_module(f"{__package__}.{FAMILIES[type(spec)]}").build(spec)
     signature = types.int64(*(types.CPointer(pointee) for pointee in pointees))
-    return Compiled(numba.cfunc(signature, error_model="numpy", _nrt=False)(function), len(pointees))
+    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False, **options)(function)
+    return Compiled(compiled, compiled.native_name, len(pointees))
 
 
-def standalone_module(compiled: Compiled, machine: Any) -> Any:
-    """The kernel's LLVM module, for `machine` to emit; or None if it could not run without Numba."""
-    module = llvm.parse_assembly(compiled.function.inspect_llvm())
+def compile_standalone(spec: Spec, machine: Any) -> Compiled:
+    """Its code is an LLVM module for `machine` to emit."""
+    lowered = compile_ordinarily(spec, pipeline_class=Lowering)
+    module = llvm.parse_assembly(lowered.code.inspect_llvm())
+    # Once the rest is internal, LLVM sees that a kernel never fails, and drops the code that reports it.
     for function in module.functions:
-        if not function.is_declaration and function.name != compiled.function.native_name:
+        if not function.is_declaration and function.name != lowered.symbol:
             function.linkage = "internal"
-    # A kernel never fails, so these remove the C wrapper's code for reporting an exception.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_ipsccp_pass()
-    passes.add_global_dead_code_eliminate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3)))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization, tuning.slp_vectorization = True, False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
     needed = {function.name for function in module.functions if function.is_declaration}
-    if any(not name.startswith("llvm.") for name in needed - _C_LIBRARY):
-        return None
-    return module
+    if missing := [name for name in needed - _C_LIBRARY if not name.startswith("llvm.")]:
+        raise NotImplementedError(f"{spec} needs {missing} from Numba")
+    return lowered._replace(code=module)

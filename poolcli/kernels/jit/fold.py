@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numba import types
 
 from poolcli.kernels.jit.line import line_folder
@@ -47,15 +48,15 @@ def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
     def merge_rows(
         line: Pointer, source: Pointer, offsets: Pointer, rows: int, width: int, settings: Any
     ) -> None:
-        done = 0
+        done = 0  # Below, a bare True or False would make Numba compile merge_group once for each.
         if rows < group:
             for at in range(width):
                 line[at] = identity
         else:
-            merge_group(line, source, offsets, width, True, settings)
+            merge_group(line, source, offsets, width, np.bool_(True), settings)
             done = group
         while rows - done >= group:
-            merge_group(line, source, shifted(offsets, done), width, False, settings)
+            merge_group(line, source, shifted(offsets, done), width, np.bool_(False), settings)
             done += group
         for row in range(done, rows):
             for at in range(width):

@@ -10,21 +10,14 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.compiler import Compiler
 from numba.extending import intrinsic
+
+from poolcli.kernels.jit.lowering import HelperLowering
 
 Pointer = Any
 Helper = Callable[..., Any]
 Built = tuple[Callable[..., int], list[Any]]
 """A kernel's Python function, and the type that each of its arguments points to."""
-
-
-class _Unaliased(Compiler):
-    """Promises LLVM that a function writes through no pointer that overlaps another of its arguments."""
-
-    def define_pipelines(self) -> Any:
-        self.state.flags.noalias = True
-        return super().define_pipelines()
 
 
 def helper(function: Helper) -> Helper:
@@ -35,7 +28,7 @@ def helper(function: Helper) -> Helper:
         no_cpython_wrapper=True,
         no_cfunc_wrapper=True,
         _nrt=False,
-        pipeline_class=_Unaliased,
+        pipeline_class=HelperLowering,
     )
 
 
