@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from poolcli._version import __version__
 from poolcli.errors import (
     DataError,
+    FileError,
     InputError,
     OutputError,
     PoolError,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DataError",
+    "FileError",
     "InputError",
     "OutputError",
     "PoolError",

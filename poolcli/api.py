@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from poolcli.engine.arrays import host_array, run_on_arrays
 from poolcli.engine.devices import choose_device
@@ -19,66 +19,73 @@ from poolcli.planning.request import make_request
 from poolcli.planning.units import parse_bytes
 from poolcli.planning.values import parse_shape
 
+if TYPE_CHECKING:
+    from poolcli.keywords import ArrayOptions, FileOptions, PathLike, PyramidOptions
+
 __all__ = ["Report", "explain", "pool", "pool_backward", "pool_file", "pyramid"]
 
-PathLike = str | os.PathLike[str]
 
-
-def pool(
-    x: Any, method: str = "max", *, threads: int | None = None, device: str | None = None, **options: Any
-) -> Any:
+def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
     """Pool an array, and return a new one in the same memory order.
 
     >>> pool(volume, "avg", kernel=(3, 2, 2), stride=2, axes="zyx")
 
     Give one of `kernel`, `factor` and `size`. The other options are `stride`, `padding`, `dilation`, `ceil`,
-    `count_pad`, `axes`, `channel_axis`, `dims`, `dtype`, `nan`, `ignore`, `power`, `percent` and `preset`.
-    An array on the GPU is pooled there and stays there.
+    `count_pad`, `axes`, `channel_axis`, `dims`, `dtype`, `nan`, `ignore`, `power`, `percent`, `preset`,
+    `threads` and `device`. An array on the GPU is pooled there and stays there.
     """
-    return _on_arrays([x], method, threads, device, options)
+    return _on_arrays([x], method, {**options})
 
 
-def pool_backward(
-    x: Any,
-    dzdy: Any,
-    method: str = "max",
-    *,
-    threads: int | None = None,
-    device: str | None = None,
-    **options: Any,
-) -> Any:
+def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
     """The gradient with respect to `x`, given `dzdy` of the shape that `pool` gives with these options.
 
     It also takes `tie_order`: "c" or "f", the order in which the first of equal extremes is found.
     """
-    return _on_arrays([x, dzdy], method, threads, device, options)
+    return _on_arrays([x, dzdy], method, {**options})
 
 
-def pool_file(input: PathLike, output: PathLike, method: str = "max", **options: Any) -> Report:
+def pool_file(
+    input: PathLike,
+    output: PathLike,
+    method: str = "max",
+    *,
+    explain: bool = False,
+    **options: Unpack[FileOptions],
+) -> Report:
     """Pool one file into another in bounded memory, and return the report that --json prints.
 
     Besides `pool`'s options it takes `memory`, `force`, `skip_existing`, `dataset`, `series`, `spacing`,
     `unit`, `compress`, `chunks`, `shards`, `ngff`, `resume`, `scheduler`, `preview` and `explain`.
     """
-    explains = bool(options.pop("explain", False))
-    return _on_files(input, output, Order.to_pool(method, options, explain=explains))
+    return _on_files(input, output, Order.to_pool(method, {**options}, explain=explain))
 
 
-def pyramid(input: PathLike, output: PathLike, method: str | None = None, **options: Any) -> Report:
+def pyramid(
+    input: PathLike,
+    output: PathLike,
+    method: str | None = None,
+    *,
+    explain: bool = False,
+    **options: Unpack[PyramidOptions],
+) -> Report:
     """Write a multiscale OME-Zarr. The method defaults to avg, or to mode if the file says it holds labels.
 
     It takes `levels`, `factor`, `explain`, and the options of `pool_file` that do not shape a window.
     """
-    explains = bool(options.pop("explain", False))
-    return _on_files(input, output, Order.for_pyramid(method, options, explain=explains))
+    return _on_files(input, output, Order.for_pyramid(method, {**options}, explain=explain))
 
 
 def explain(
-    input: PathLike | Sequence[int], method: str = "max", *, output: PathLike | None = None, **options: Any
+    input: PathLike | Sequence[int],
+    method: str = "max",
+    *,
+    output: PathLike | None = None,
+    **options: Unpack[FileOptions],
 ) -> Report:
     """The report that `pool_file` would give, from a file's header or from a shape (taken to be float32)."""
     order, target = (
-        Order.to_pool(method, options, explain=True),
+        Order.to_pool(method, {**options}, explain=True),
         None if output is None else os.fspath(output),
     )
     if isinstance(input, str | os.PathLike):
@@ -105,11 +112,10 @@ def _gpu_runner() -> Callable[..., tuple[Any, tuple[str, ...]]]:
     return run_on_device_arrays
 
 
-def _on_arrays(
-    given: list[Any], method: str, threads: int | None, device: str | None, options: dict[str, Any]
-) -> Any:
+def _on_arrays(given: list[Any], method: str, options: dict[str, Any]) -> Any:
+    threads, device = options.pop("threads", None), options.pop("device", None)
     if (memory := options.pop("memory", None)) is not None:
-        parse_bytes(memory)  # Arrays need no buffers, so any bound holds.
+        parse_bytes(memory)  # Accepted so that one set of options serves files too. Arrays need only scratch.
     for array in given:
         # A tensor's interface is slow to build, and raises if the tensor requires a gradient.
         if getattr(array, "is_cuda", None) is True or hasattr(array, "__cuda_array_interface__"):

@@ -54,3 +54,8 @@ def missing_extra(feature: str, extra: str) -> ResourceError:
         f"{feature} needs the '{extra}' extra. Install it from poolcli's source folder with: "
         f"pip install '.[{extra}]'"
     )
+
+
+def one_line(text: str) -> str:
+    """A library's message, cut to fit in one of ours."""
+    return " ".join(text.split())[:300]

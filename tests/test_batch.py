@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -198,3 +199,27 @@ def test_a_file_that_needs_more_than_its_share_runs_alone():
     invoke(*command, "--threads", 2, "--memory", alone)
     for name in names:
         assert load(Path("out", name)).values.item() == round(load(Path(name)).values.mean())
+
+
+def test_force_spares_a_file_that_another_input_links_to():
+    os.makedirs("in")
+    os.makedirs("out")
+    for name in ("in/b.h5", "out/b.h5"):
+        with h5py.File(name, "w") as file:
+            file["data"] = ramp(8, 8, 8)
+    with h5py.File("in/a.h5", "w") as file:
+        file["data"] = h5py.ExternalLink(os.path.abspath("out/b.h5"), "data")
+    before = Path("out/b.h5").read_bytes()
+    result = invoke(*HALVE, "-f", "in/b.h5", "in/a.h5", "--out-dir", "out", status=1)
+    assert "part of the input in/a.h5" in result.stderr
+    assert Path("out/b.h5").read_bytes() == before
+
+
+@pytest.mark.parametrize("words", ["-k 2 -p 5", "--factor 2 --resume --out-name {stem}.nii"])
+def test_a_command_line_that_suits_no_file_is_one_usage_error(words):
+    for name in "ab":
+        np.save(name, ramp(8, 8, 8))
+    assert (
+        invoke("avg", *words.split(), "a.npy", "b.npy", "--out-dir", "out", status=2).stderr.count("Error")
+        == 1
+    )

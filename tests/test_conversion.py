@@ -186,3 +186,44 @@ def test_records_of_slices_go_when_slices_are_merged_on_the_same_grid(tmp_path, 
     assert nib.load(out / "a.nii").header["slice_code"] == kept
     with mrcfile.open(out / "a.mrc") as file:
         assert bool(file.header.nsymbt) == kept
+
+
+def _save_labelled_hdf5(path, x):
+    with h5py.File(path, "w") as file:
+        for axis, letter in zip(file.create_dataset("x", data=x).dims, "zyx", strict=True):
+            axis.label = letter
+
+
+_SAVERS = {
+    "x.npy": np.save,
+    "x.h5": _save_labelled_hdf5,
+    "x.nii": lambda path, x: save_nifti(path, x, STRAIGHT, STRAIGHT),
+    "x.tif": lambda path, x: tifffile.imwrite(path, x, photometric="minisblack"),
+}
+
+
+@pytest.mark.parametrize("axes", [("--axes", "zyx"), ("--axes", "yzx"), ()])
+@pytest.mark.parametrize("shape", [(8, 8, 8), (4, 6, 8)])
+@pytest.mark.parametrize(
+    ("source", "pooled"),
+    [
+        ("x.npy", "y.nii"),
+        ("x.npy", "y.nrrd"),
+        ("x.npy", "y.h5"),
+        ("x.tif", "y.nii"),
+        ("x.tif", "y.tif"),
+        ("x.h5", "y.h5"),
+        ("x.nii", "y.nii"),
+        ("x.nii", "y.tif"),
+    ],
+)
+def test_a_forward_output_in_any_format_serves_as_dzdy(tmp_path, source, pooled, shape, axes):
+    x = ramp(*shape, dtype="f4")
+    _SAVERS[source](tmp_path / source, x)
+    paths, options = [tmp_path / name for name in (source, pooled, "dzdx.npy")], ("--factor", 2, *axes)
+    invoke("max", *options, *paths[:2])
+    found = report("backward", "--method", "sum", *options, *paths)
+    np.testing.assert_array_equal(np.load(paths[2]), np.kron(x[1::2, 1::2, 1::2], np.ones((2, 2, 2))))
+    assert found["dzdy"]["path"] == str(paths[1])
+    if shape == (8, 8, 8) and (source, pooled) == ("x.npy", "y.nii"):
+        assert any("by letter" in text for text in found["warnings"]) == (not axes)

@@ -1,10 +1,14 @@
 """How the command line is read: per-axis values, axes, presets and refusals."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from poolcli.engine.settings import take_settings
+from poolcli.keywords import ArrayOptions, FileOptions
+from poolcli.planning.request import make_request
 from tests.command import invoke, report
 
 SAMPLES = Path(__file__).parent.parent / "sample_data"
@@ -210,3 +214,11 @@ def test_a_line_that_is_wrong_for_any_file_exits_2(flags, said):
 def test_a_line_that_does_not_suit_the_array_exits_1(flags, shape, said):
     message = refusal(flags, shape)
     assert all(words in message for words in said), message
+
+
+def test_the_typed_keywords_are_those_that_are_parsed():
+    parsed = set(inspect.signature(make_request).parameters) - {"method", "unknown"}
+    assert set(ArrayOptions.__annotations__) == parsed | {"memory", "threads", "device"}
+    left = dict.fromkeys(FileOptions.__annotations__)
+    take_settings(left)
+    assert set(left) == parsed

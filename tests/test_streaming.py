@@ -1,6 +1,8 @@
 """The same bits for every --memory and --threads, and for every way that two formats can meet."""
 
+import itertools
 import math
+import tracemalloc
 
 import h5py
 import nibabel
@@ -15,6 +17,10 @@ from poolcli.engine.files import Order
 from poolcli.engine.jobs import Destination, Input, plan_job
 from poolcli.errors import TooLittleMemory
 from poolcli.formats import registry
+from poolcli.planning.backward import Surroundings
+from poolcli.planning.plan import plan_pooling
+from poolcli.planning.request import make_request
+from poolcli.planning.volume import Volume
 from tests.command import invoke, report
 from tests.formats.harness import as_laid_out, describe, read, write
 from tests.guarded import assert_same_bits
@@ -163,3 +169,27 @@ def test_a_page_larger_than_the_memory_is_split(tmp_path):
         report("max", "--factor", 2, "--memory", "1M", source, tmp_path / "out.tif")["memory_bytes"] <= 2**20
     )
     assert_same_bits(tifffile.imread(tmp_path / "out.tif"), x.reshape(600, 2, 800, 2).max((1, 3)))
+
+
+@settings(max_examples=300)
+@given(case=cases(dtypes=["f4"]), block=st.integers(1, 9))
+def test_what_a_gradient_s_blocks_need_only_moves_forward(case, block):
+    volume = Volume.plain(case.x.shape, case.x.dtype)
+    for window in plan_pooling(volume, make_request(**case.options)).windows:
+        reach, length = Surroundings(window), window.length
+        needs = [reach.inputs(slice(start, min(start + block, length))) for start in range(0, length, block)]
+        assert all(
+            one.start <= other.start and one.stop <= other.stop for one, other in itertools.pairwise(needs)
+        )
+        assert max(need.stop - need.start for need in needs) <= reach.span(block)
+
+
+@pytest.mark.parametrize("method", ["max", "median"])
+def test_a_strided_array_is_copied_only_a_tile_at_a_time(method):
+    x = np.zeros((256, 512, 512, 2), "u2")[..., 0]
+    poolcli.pool(x[:8], method, factor=2, threads=1)
+    tracemalloc.start()
+    result = poolcli.pool(x, method, factor=2, threads=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - result.nbytes < x.nbytes / 8

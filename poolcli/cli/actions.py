@@ -15,11 +15,12 @@ from poolcli.cli.progress import progress_bar
 from poolcli.engine import batch
 from poolcli.engine.files import Order, describe_file, explain_shape, run_files
 from poolcli.engine.report import Report
+from poolcli.engine.settings import choose_pick
 from poolcli.errors import PoolError, UsageError
 from poolcli.formats import registry
 from poolcli.planning.values import parse_shape
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ def _exit_status(printer: Printer, debug: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     except UsageError as error:
         raise click.UsageError(printer.printable(str(error))) from error
     except PoolError as error:
@@ -97,7 +98,7 @@ class _Invocation:
         tasks = [batch.Task(spelled, None) for spelled in inputs]
         if self.out_dir is not None:
             default = "{stem}.ome.zarr" if order.pyramid else batch.DEFAULT_NAME
-            tasks = batch.name_outputs(inputs, self.out_dir, self.out_name or default)
+            tasks = batch.name_outputs(inputs, self.out_dir, self.out_name or default, order)
         with progress_bar(self.printer, len(tasks), shown=not self.explain) as bar:
 
             def finished(report: Report) -> None:
@@ -140,11 +141,10 @@ def info(paths: Sequence[str], dataset: str | None, series: str | None, as_json:
     with _exit_status(printer, debug):
         if not paths:
             raise UsageError("Expected at least one INPUT.")
-        if dataset is not None and series is not None:
-            raise UsageError("--dataset and --series both pick the array; give one of them.")
+        pick = choose_pick(dataset, series)
         for spelled in paths:
             try:
-                printer.description(*describe_file(spelled, dataset or series))
+                printer.description(*describe_file(spelled, pick))
             except PoolError as error:
                 if debug or isinstance(error, UsageError):
                     raise

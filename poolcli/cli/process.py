@@ -10,10 +10,9 @@ import signal
 import sys
 from types import FrameType
 
+from poolcli.cli.actions import INTERRUPTED
 from poolcli.cli.commands import poolcli
 from poolcli.engine.threads import interrupted
-
-INTERRUPTED = 130
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""Runs a plan on arrays in memory. Blocks are views, so nothing is copied on the way in or out."""
+"""Runs a plan on arrays in memory. Blocks are views; only a strided input is copied, a tile at a time."""
 
 from __future__ import annotations
 

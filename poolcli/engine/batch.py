@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 from poolcli.engine import guards
 from poolcli.engine.files import Order, Progress, run_files
+from poolcli.engine.jobs import Input
 from poolcli.engine.report import Report
 from poolcli.engine.threads import check_interrupt, run_together
-from poolcli.errors import OutputError, TooLittleMemory, UsageError
+from poolcli.errors import OutputError, PoolError, TooLittleMemory, UsageError
 from poolcli.formats import registry
+from poolcli.planning.sizing import PaddingError
 
 DEFAULT_NAME = "{stem}{suffix}"
 _NAME_FIELDS = ("stem", "suffix", "parent")
@@ -60,7 +62,7 @@ def _output_name(template: str, spelled: str) -> str:
     return template.format(stem=stem, suffix=suffix, parent=path.parent.name)
 
 
-def name_outputs(inputs: Sequence[str], folder: str, template: str) -> list[Task]:
+def name_outputs(inputs: Sequence[str], folder: str, template: str, order: Order) -> list[Task]:
     try:
         fields = {field for _, field, _, _ in string.Formatter().parse(template) if field is not None}
         if fields - set(_NAME_FIELDS):
@@ -70,12 +72,14 @@ def name_outputs(inputs: Sequence[str], folder: str, template: str) -> list[Task
         raise UsageError(
             f"--out-name may hold {{stem}}, {{suffix}} and {{parent}}, not {template!r}."
         ) from None
+    if "suffix" not in fields:
+        order.destination(example)
     registry.output_format(registry.split_dataset(example)[0])
     tasks = [
         Task(spelled, os.path.join(folder, _output_name(template, spelled).lstrip("/"))) for spelled in inputs
     ]
     _refuse_clashes(tasks)
-    _refuse_inputs(tasks)
+    _refuse_inputs(tasks, order)
     return tasks
 
 
@@ -104,7 +108,7 @@ def _refuse_clashes(tasks: Sequence[Task]) -> None:
         claimed[name] = task.input
 
 
-def _refuse_inputs(tasks: Sequence[Task]) -> None:
+def _refuse_inputs(tasks: Sequence[Task], order: Order) -> None:
     """A job guards its own input. This guards each from the other jobs, whose turn may come first."""
     outputs = {
         found: path for task in tasks for path in _halves(task.output) if (found := guards.identity(path))
@@ -112,20 +116,31 @@ def _refuse_inputs(tasks: Sequence[Task]) -> None:
     holders = {guards.identity(path.parent): path for path in outputs.values() if os.path.isfile(path)}
     has_folders = any(map(os.path.isdir, outputs.values()))
     for task in tasks if outputs else ():
-        for source in _halves(task.input):
+        drawn_on = _files_of(task.input, order.settings.pick) if order.settings.force else ()
+        for source in {*_halves(task.input), *drawn_on}:
             if (found := guards.identity(source)) is None:
                 continue
             above = guards.folders_above(source) if has_folders else ()
             relations = [("is", outputs.get(found)), *(("holds", outputs.get(each)) for each in above)]
             if (inside := holders.get(found)) and inside.name.lower().endswith((".tif", ".tiff")):
                 relations.append(("is a slice of", inside))
+            part = "" if source in _halves(task.input) else "part of "
             for relation, output in relations:
                 if output:
                     raise OutputError(
                         output,
-                        f"it {relation} the input {task.input}, which is never overwritten. "
+                        f"it {relation} {part}the input {task.input}, which is never overwritten. "
                         "Choose another --out-dir.",
                     )
+
+
+def _files_of(spelled: str, pick: str | None) -> tuple[Path, ...]:
+    """With linked files, data files and slices. An input that cannot be opened fails in its own turn."""
+    with contextlib.suppress(PoolError):
+        if source := Input.open(spelled, pick).source:
+            with source:
+                return source.files
+    return ()
 
 
 def _halves(spelled: str | None) -> set[Path]:
@@ -160,7 +175,8 @@ class Batch:
                     parent.mkdir(parents=True, exist_ok=True)
             return run_files([task.input], task.output, order, self._progress)
         except Exception as error:
-            if self._debug or (isinstance(error, TooLittleMemory) and order is not self._order):
+            needs_whole_memory = isinstance(error, TooLittleMemory) and order is not self._order
+            if self._debug or needs_whole_memory or isinstance(error, PaddingError):
                 raise
             return order.failure(task.input, task.output, error)
 

@@ -27,7 +27,7 @@ from poolcli.engine.endpoints import InputFile
 from poolcli.engine.pipeline import Claim
 from poolcli.engine.stages import Stage
 from poolcli.engine.threads import check_interrupt
-from poolcli.errors import PoolError, ResourceError, missing_extra
+from poolcli.errors import PoolError, ResourceError, missing_extra, one_line
 from poolcli.planning.blocks import BlockPlanner, Budget
 
 _CONNECT_SECONDS = 5
@@ -42,7 +42,7 @@ _VERSION_PROBE = "__import__('poolcli').__version__"
 
 
 def _cause(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return one_line(f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from poolcli.formats import registry
 from poolcli.formats.base import Layout, Sink, Source
@@ -54,8 +53,8 @@ class OutputFile:
     layout: Layout
 
     @property
-    def _module(self) -> Any:
-        return registry.BY_NAME[self.format_name].module
+    def format(self) -> registry.Format:
+        return registry.BY_NAME[self.format_name]
 
     @property
     def volume(self) -> Volume:
@@ -63,17 +62,16 @@ class OutputFile:
 
     @property
     def is_shared(self) -> bool:
-        """Many processes may write their own chunks of it, and a later run may carry on."""
-        return hasattr(self._module, "join_sink")
+        return self.format.is_store
 
     def open(self, workspace: Path) -> Source:
-        return self._module.open_level(self.layout, workspace / PENDING / self.path.name)
+        return self.format.store.open_level(self.layout, workspace / PENDING / self.path.name)
 
     def create(self, workspace: Path) -> Sink:
-        return self._module.create_sink(self.layout, workspace / PENDING / self.path.name)
+        return self.format.module.create_sink(self.layout, workspace / PENDING / self.path.name)
 
     def join(self, workspace: Path) -> Sink:
-        return self._module.join_sink(self.layout, workspace / PENDING / self.path.name)
+        return self.format.store.join_sink(self.layout, workspace / PENDING / self.path.name)
 
 
 Readable = InputFile | Spool | OutputFile

@@ -23,11 +23,11 @@ from poolcli.planning.values import PerAxis
 if TYPE_CHECKING:
     from poolcli.engine.cluster import Cluster
 
-Progress = Callable[[float], None]
+ShareDone = Callable[[float], None]
 """Told each further share of the job that is done; the shares add up to 1."""
 
 
-def execute(job: Job, progress: Progress) -> None:
+def execute(job: Job, progress: ShareDone) -> None:
     output, settings = job.outputs[-1], job.settings
     workspace = Workspace(output.path, output.layout.files, resumable=settings.resume)
     with contextlib.ExitStack() as stack:
@@ -159,7 +159,7 @@ class _Run:
     folder: Path
     journal: NoJournal
     cluster: Cluster | None
-    progress: Progress
+    progress: ShareDone
 
     def run(self) -> None:
         stages = self.job.stages

@@ -13,9 +13,16 @@ from poolcli.engine import disk, guards, workspace
 from poolcli.engine.jobs import Destination, Input, Job, Pyramid, plan_job
 from poolcli.engine.report import Report, bare_report, describe_volume, make_report
 from poolcli.engine.settings import Settings, take_settings
-from poolcli.errors import DataError, InputError, OutputError, PoolError, TooLittleMemory, UsageError
+from poolcli.errors import (
+    DataError,
+    InputError,
+    OutputError,
+    PoolError,
+    TooLittleMemory,
+    UsageError,
+    one_line,
+)
 from poolcli.formats import registry
-from poolcli.planning.axes import assume_letters
 from poolcli.planning.pyramid import PYRAMID_METHODS
 from poolcli.planning.request import Request, choice, make_request
 from poolcli.planning.values import whole_number
@@ -53,7 +60,7 @@ class Order:
             return None
         destination = Destination.parse(spelled)
         for option, given in (("pyramid", self.pyramid), ("--resume", self.settings.resume)):
-            if given and destination.format.name != "ome-zarr":
+            if given and not destination.format.is_store:
                 raise UsageError(
                     f"{option} writes OME-Zarr, so the output's name must end in .zarr, not {spelled!r}."
                 )
@@ -68,7 +75,7 @@ class Order:
         if isinstance(error, MemoryError):
             report["error"] = f"{source}: the machine ran out of memory. Give a smaller --memory."
         elif not isinstance(error, PoolError):
-            cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+            cause = one_line(f"{type(error).__name__}: {error}")
             report["error"] = (
                 f"{source}: poolcli failed unexpectedly ({cause}). Please report what --debug prints."
             )
@@ -186,5 +193,4 @@ def describe_file(spelled: str, pick: str | None) -> tuple[dict[str, Any], list[
         ]
     assert opened.source and opened.format
     with opened.source as source:
-        volume = source.volume if source.volume.axes else assume_letters(source.volume)
-        return describe_volume(volume, spelled, opened.format.name) | listed, list(source.warnings)
+        return describe_volume(source.volume, spelled, opened.format.name) | listed, list(source.warnings)

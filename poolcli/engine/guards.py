@@ -92,12 +92,12 @@ def check_preview(path: Path, inputs: Iterable[Path], *, force: bool) -> None:
 def check_vacant(output: OutputFile, *, force: bool) -> bool:
     """Raise unless the output may be written. True if something has its name and will be replaced."""
     taken = [path for path in output_paths(output) if os.path.lexists(path)]
-    writes_folder = output.is_shared or registry.FOLDER in registry.BY_NAME[output.format_name].suffixes
+    writes_folder = output.is_shared or registry.FOLDER in output.format.suffixes
     if not taken or (writes_folder and _is_empty_folder(taken[0])):
         return False
     if not force:
         raise OutputExists(taken[-1])
-    check = getattr(registry.BY_NAME[output.format_name].module, "check_replaceable", None)
+    check = getattr(output.format.module, "check_replaceable", None)
     for path in taken:
         if path.exists() and check:
             check(path, output.layout)

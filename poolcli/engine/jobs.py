@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from poolcli.planning.ports import Port
 from poolcli.planning.pyramid import plan_base, plan_levels
 from poolcli.planning.request import Request
 from poolcli.planning.step import Copy
+from poolcli.planning.upstream import match_axes
 from poolcli.planning.values import PerAxis
 from poolcli.planning.volume import Volume
 from poolcli.planning.window import Sliding
@@ -67,7 +68,7 @@ class Destination(NamedTuple):
     def parse(cls, spelled: str) -> Destination:
         name, dataset = registry.split_dataset(spelled)
         entry, suffix = registry.output_format(name)
-        if dataset and entry.name not in ("hdf5", "mat"):
+        if dataset and not entry.names_output:
             raise UsageError(f"{spelled}: only HDF5 and .mat outputs take a dataset name.")
         if Path(name).name in ("", ".."):
             raise UsageError(f"{spelled}: give the output a name of its own, or use --out-dir.")
@@ -145,9 +146,7 @@ def plan_job(
         _plan_pyramid(job, levels)
         return job
     if len(inputs) == 2:
-        moved_from = _matching_axes(inputs[1].volume, first.volume)
-        shape = tuple(inputs[1].volume.shape[moved_from.index(axis)] for axis in range(len(moved_from)))
-        plan = plan_gradient(first.volume, replace(inputs[1].volume, shape=shape), request)
+        plan, moved_from = _plan_gradient(first, inputs[1], request)
         ends.append(_End.of(inputs[1], moved_from))
     else:
         keeps = bool(first.format and first.format.keeps_scaling) and (
@@ -165,12 +164,16 @@ def plan_job(
     return job
 
 
-def _matching_axes(upstream: Volume, volume: Volume) -> list[int]:
-    """For each axis of DZDY, that of X: by letter where both files name the same ones, else by place."""
-    named = not (upstream.axes_assumed or volume.axes_assumed) and len(set(volume.axes)) == volume.ndim
-    if named and sorted(upstream.axes) == sorted(volume.axes):
-        return [volume.axes.index(letter) for letter in upstream.axes]
-    return list(range(upstream.ndim))
+def _plan_gradient(x: Input, dzdy: Input, request: Request) -> tuple[Plan, list[int]]:
+    forward = plan_pooling(x.volume, request)
+    # Some formats name axes by their place, and so name those of both files alike whatever --axes says.
+    is_alike = x.format is dzdy.format and x.volume.axes == dzdy.volume.axes
+    letters = x.volume.axes if is_alike else forward.input.axes
+    is_named = bool(request.axes or (x.volume.axes and not x.volume.axes_assumed))
+    moved_from, doubts = match_axes(dzdy.volume, letters, forward.output.shape, letters_assumed=not is_named)
+    shape = tuple(dzdy.volume.shape[moved_from.index(axis)] for axis in range(len(moved_from)))
+    plan = plan_gradient(x.volume, replace(dzdy.volume, shape=shape), request)
+    return replace(plan, warnings=plan.warnings + doubts), moved_from
 
 
 def _plan_pyramid(job: Job, levels: Pyramid) -> None:
@@ -179,7 +182,7 @@ def _plan_pyramid(job: Job, levels: Pyramid) -> None:
     base = plan_base(job.inputs[0].volume, job.request)
     stored = base.output
     if job.destination:
-        module: Any = job.destination.format.module
+        module = job.destination.format.store
         target = _target(job, job.destination, base.output)
         # Later levels are read back from the store, so they are planned in its order and type.
         layout = module.plan_output(base.output, target)
@@ -209,7 +212,7 @@ def _target(job: Job, destination: Destination, volume: Volume) -> Target:
     first, settings = job.inputs[0], job.settings
     same_format = first.format is destination.format
     inherited_name = (
-        first.source.name if first.source and first.format and first.format.name in ("hdf5", "mat") else None
+        first.source.name if first.source and first.format and first.format.names_output else None
     )
     return Target(
         destination.path,

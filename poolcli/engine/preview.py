@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -80,8 +80,7 @@ def _resampled(given: _Side, title: str, pooled: Volume) -> _Side:
 def _reopen(job: Job) -> Source:
     output = job.outputs[-1]
     if output.is_shared:
-        module: Any = registry.BY_NAME[output.format_name].module
-        return module.open_level(output.layout, output.path)
+        return output.format.store.open_level(output.layout, output.path)
     return registry.open_input(output.path, job.destination.dataset if job.destination else None)[1]
 
 

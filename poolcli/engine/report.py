@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from poolcli.engine.jobs import Job
+from poolcli.planning.axes import assume_letters
 from poolcli.planning.plan import Plan
 from poolcli.planning.volume import SPATIAL, Volume
 from poolcli.planning.window import PoolingWindow, Sliding
@@ -24,7 +25,7 @@ class AxisFormula(NamedTuple):
 
 
 class Report(dict[str, Any]):
-    """The object that --json prints. `formulas` and `remarks` are for people, and are no part of it."""
+    """The object that --json prints. Its attributes serve the command's display, and are not public."""
 
     formulas: Sequence[AxisFormula] = ()
     remarks: Sequence[str] = ()
@@ -43,6 +44,8 @@ def describe_volume(
         return known | dict.fromkeys(
             ("shape", "dtype", "axes", "axes_assumed", "voxel_size", "unit", "bytes")
         )
+    if not volume.axes:
+        volume = assume_letters(volume)
     pairs = zip(volume.axes, volume.geometry.placements, strict=True)
     return known | {
         "shape": list(volume.shape),
@@ -65,19 +68,25 @@ def bare_report(method: str, device: str, source: str | None, output: str | None
 
 def make_report(job: Job, status: str) -> Report:
     first, destination = job.inputs[0], job.destination
-    plan = job.plans[min(1, len(job.plans) - 1)]
+    plan = job.plans[0]
     report = bare_report(job.request.method.name, job.settings.device, None, None, status)
-    report.update(_window_fields(plan))
     source = first.format and (first.spelled, first.format.name)
     target = destination and (destination.spelled, destination.format.name)
     report["input"] = describe_volume(job.plans[0].input, *source or ())
     report["output"] = describe_volume(job.stored(0), *target or ())
+    for dzdy in job.inputs[1:]:
+        report["dzdy"] = describe_volume(dzdy.volume, dzdy.spelled, dzdy.format.name if dzdy.format else None)
     report["memory_bytes"] = max(stage.schedule.memory for stage in job.stages)
     report["warnings"] = job.warnings
     if job.pyramid:
         levels = [describe_volume(job.stored(level)) for level in range(len(job.plans))]
         report["levels"] = [{key: level[key] for key in ("shape", "voxel_size", "bytes")} for level in levels]
+        for number, (level, step) in enumerate(zip(report["levels"], job.plans, strict=True)):
+            factors = [window.stride if isinstance(window, Sliding) else 1 for window in step.windows]
+            moved_from = job.outputs[number].layout.moved_from if job.outputs else range(len(factors))
+            level["factor"] = [1 if axis is None else factors[axis] for axis in moved_from]
     else:
+        report.update(_window_fields(plan))
         report.formulas = [
             AxisFormula(plan.input.axes[axis], _formula(plan, plan.windows[axis]), dropped)
             for axis, dropped in zip(plan.pooled, report["dropped"], strict=True)

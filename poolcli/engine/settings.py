@@ -35,6 +35,12 @@ class Settings:
     preview: str | None
 
 
+def choose_pick(dataset: object, series: object) -> str | None:
+    if dataset is not None and series is not None:
+        raise UsageError("--dataset and --series both pick the array; give one of them.")
+    return next((str(pick) for pick in (dataset, series) if pick is not None), None)
+
+
 def take_settings(options: dict[str, Any]) -> Settings:
     """Remove these options from `options`. One that is None has its default."""
 
@@ -42,9 +48,7 @@ def take_settings(options: dict[str, Any]) -> Settings:
         given = options.pop(name, None)
         return parse(given, f"--{name}") if parse and given is not None else given
 
-    dataset, series = take("dataset"), take("series")
-    if dataset is not None and series is not None:
-        raise UsageError("--dataset and --series both pick the array; give one of them.")
+    pick = choose_pick(take("dataset"), take("series"))
     force, skip_existing = bool(take("force")), bool(take("skip_existing"))
     if force and skip_existing:
         raise UsageError("--force and --skip-existing contradict each other; give one of them.")
@@ -58,7 +62,7 @@ def take_settings(options: dict[str, Any]) -> Settings:
             on_cluster=scheduler is not None,
         ),
         device=choose_device(take("device")),
-        pick=next((str(pick) for pick in (dataset, series) if pick is not None), None),
+        pick=pick,
         compress=take("compress", lambda given, option: choice(given, CODECS, option)),
         chunks=take("chunks", parse_counts),
         shards=take("shards", parse_counts),

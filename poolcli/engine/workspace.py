@@ -92,7 +92,8 @@ class Workspace:
     def commit(self, *, replace: bool) -> None:
         """Reveal the output. Without `replace`, raises FileExistsError if its name has been taken."""
         moves = [(self.folder / PENDING / name, self._parent / name) for name in self._names]
-        if replace:
+        # A resumable store gives up its journal here, and would read lost chunks as zeros.
+        if replace or self._resumable:
             for pending, _ in moves:
                 disk.flush_tree(pending)
         if not (self._ownership and self._ownership.holds()):

@@ -6,6 +6,7 @@ A format is a module, listed in `registry.py`, with the three functions of `Form
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -133,3 +134,16 @@ class FormatModule(Protocol):
 
     def create_sink(self, layout: Layout, path: Path) -> Sink:
         """Start the output at `path`: the final name, but in a private folder that it may fill."""
+
+
+class StoreModule(FormatModule, Protocol):
+    """A format of separate chunks and levels. Many processes may write it, and a later run may carry on."""
+
+    def plan_levels(self, volumes: Sequence[Volume], target: Target, method: str) -> list[Layout]:
+        """Like `plan_output`, for each level of a pyramid, finest first."""
+
+    def join_sink(self, layout: Layout, path: Path) -> Sink:
+        """A further writer to what `create_sink` made."""
+
+    def open_level(self, layout: Layout, path: Path) -> Source:
+        """Read a level back, whether or not the store is finished."""

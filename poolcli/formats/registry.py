@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from poolcli.errors import InputError, OutputError, PoolError, UsageError, missing_extra
-from poolcli.formats.base import ArrayEntry, FormatModule, Source
+from poolcli.errors import InputError, OutputError, PoolError, UsageError, missing_extra, one_line
+from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
 from poolcli.formats.gzip_stream import open_content
 
 FOLDER = "/"
@@ -29,6 +29,10 @@ class Format:
     """Pairs of an offset and the bytes there, any of which marks the content as this format."""
     picked_by: str | None = None
     """The option that chooses among several arrays in one file."""
+    names_output: bool = False
+    """An output's array has a name, which is the input's if that has one."""
+    is_store: bool = False
+    """Its module is a StoreModule."""
     keeps_scaling: bool = False
     extra: str | None = None
 
@@ -40,6 +44,11 @@ class Format:
             if self.extra is None:
                 raise
             raise missing_extra(f"The {self.name} format", self.extra) from error
+
+    @property
+    def store(self) -> StoreModule:
+        assert self.is_store
+        return cast(StoreModule, self.module)
 
 
 # MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
@@ -53,13 +62,21 @@ FORMATS = (
         picked_by="series",
     ),
     Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),)),
-    Format("mat", "mat", (".mat",), ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")), picked_by="dataset"),
+    Format(
+        "mat",
+        "mat",
+        (".mat",),
+        ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")),
+        picked_by="dataset",
+        names_output=True,
+    ),
     Format(
         "hdf5",
         "hdf5",
         (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx5", ".ims"),
         tuple((offset, _HDF5_MAGIC) for offset in (0, 512, 1024, 2048)),
         picked_by="dataset",
+        names_output=True,
     ),
     Format(
         "nifti",
@@ -76,7 +93,7 @@ FORMATS = (
     ),
     Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz")),
     Format("tiff-slices", "tiff_slices", (FOLDER,)),
-    Format("ome-zarr", "zarr", (".zarr", ".ome.zarr"), picked_by="dataset", extra="zarr"),
+    Format("ome-zarr", "zarr", (".zarr", ".ome.zarr"), picked_by="dataset", is_store=True, extra="zarr"),
 )
 BY_NAME = {entry.name: entry for entry in FORMATS}
 _BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}
@@ -148,7 +165,7 @@ def reading(path: Path) -> Iterator[None]:
             raise InputError(
                 error.filename or path, f"cannot read it: {os.strerror(error.errno)}."
             ) from error
-        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        cause = one_line(str(error)) or type(error).__name__
         raise InputError(path, f"it is damaged or unsupported ({cause}). Copy or export it again.") from error
 
 
@@ -161,7 +178,7 @@ def writing(path: Path) -> Iterator[None]:
         raise
     except Exception as error:
         known = isinstance(error, OSError) and error.errno and os.strerror(error.errno)
-        cause = known or " ".join(str(error).split())[:300] or type(error).__name__
+        cause = known or one_line(str(error)) or type(error).__name__
         advice = "Check the folder's free space and permissions."
         raise OutputError(path, f"cannot write it: {cause}. {advice}") from error
 

@@ -1,4 +1,4 @@
-"""What a kernel is specialised for. A spec is the key of the compile cache, so it holds no run-time size."""
+"""What a kernel is specialised for. A spec is the key of the compile cache, so it holds no long axis' length."""
 
 from __future__ import annotations
 

@@ -68,18 +68,24 @@ class TiledStep(Step):
         return (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
 
     @functools.cached_property
-    def _tiles(self) -> dict[Shape, Shape]:
+    def _tiles(self) -> dict[tuple[Shape, int], Shape]:
         return {}
 
-    def tile_for(self, block: Shape) -> Shape:
-        if block not in self._tiles:
+    def tile_for(self, block: Shape, copied_bytes: int = 0) -> Shape:
+        """`copied_bytes`: those of an input voxel, if kernels cannot walk the input where it lies."""
+
+        def cost(tile: Shape) -> int:
+            copy = copied_bytes * math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
+            return self._tile_cost(tile) + copy
+
+        if (block, copied_bytes) not in self._tiles:
             tile = block
-            while self._tile_cost(tile) > self.tile_bytes or self.table_bytes(tile) > _MOST_TABLE_BYTES:
+            while cost(tile) > self.tile_bytes or self.table_bytes(tile) > _MOST_TABLE_BYTES:
                 if (smaller := self.halved(tile)) is None:
                     break
                 tile = smaller
-            self._tiles[block] = tile
-        return self._tiles[block]
+            self._tiles[block, copied_bytes] = tile
+        return self._tiles[block, copied_bytes]
 
     def share(self, threads: int) -> Shape:
         tile, whole = self.tile_for(self.shape), math.prod(self.shape)
@@ -100,7 +106,8 @@ class TiledStep(Step):
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
         block = region_shape(region)
-        tile = self.tile_for(block)
+        is_walkable = is_dense_from(inputs[0], self.dense_from)
+        tile = self.tile_for(block, 0 if is_walkable else inputs[0].itemsize)
         if tile == block:
             self._fill(inputs, out, region)
             return

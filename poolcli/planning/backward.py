@@ -82,12 +82,16 @@ class Surroundings(Reach):
         self._holders = transposed(window)
 
     def inputs(self, outputs: slice) -> slice:
-        held = self._window.inputs(self._holders.inputs(outputs))
-        return slice(min(held.start, outputs.start), max(held.stop, outputs.stop))
+        windows = self._holders.inputs(outputs)
+        held = self._window.inputs(windows)
+        # All the windows take the dropped voxels too, and the end must never move back from there.
+        stop = self.length if windows.stop == self._window.count else max(held.stop, outputs.stop)
+        return slice(min(held.start, outputs.start), stop)
 
     def span(self, outputs: int) -> int:
         # Voxels between or after the windows lie less than a stride from one.
         window = self._window
         has_gaps = isinstance(window, Sliding) and (window.dropped > 0 or window.extent < window.stride)
         unheld = math.ceil(window.pace) if has_gaps else 0
-        return min(self.length, self._window.span(self._holders.span(outputs)) + unheld)
+        dropped = window.dropped if isinstance(window, Sliding) else 0
+        return min(self.length, window.span(self._holders.span(outputs)) + unheld + dropped)

@@ -9,6 +9,7 @@ import numba
 from llvmlite import binding as llvm
 from numba import types
 
+from poolcli.errors import ResourceError
 from poolcli.kernels.jit.lowering import Lowering
 from poolcli.kernels.specs import FAMILIES, Spec
 
@@ -24,6 +25,10 @@ class Compiled(NamedTuple):
 
 def compile_ordinarily(spec: Spec, **options: Any) -> Compiled:
     """Its code is a numba.cfunc."""
+    if numba.config.DISABLE_JIT:
+        raise ResourceError(
+            "A kernel must be compiled, and NUMBA_DISABLE_JIT forbids that. Unset it for one run."
+        )
     function, pointees = importlib.import_module(f"{__package__}.{FAMILIES[type(spec)]}").build(spec)
     signature = types.int64(*(types.CPointer(pointee) for pointee in pointees))
     compiled = numba.cfunc(signature, error_model="numpy", _nrt=False, **options)(function)
