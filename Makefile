@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
+.PHONY: demo test lint test-install bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
@@ -16,6 +16,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# From a built wheel and from this repository's git URL, each into a new environment outside the checkout.
+test-install: $(VENV)/.dev
+	set -e; here=$$PWD; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	$(BIN)/python -m build --quiet --wheel --outdir "$$away"; cd "$$away"; \
+	for source in "$$away"/*.whl "git+file://$$here"; do \
+		$(PYTHON) -m venv --clear env; env/bin/python -m pip install --quiet "$$source"; \
+		env/bin/poolcli avg --kernel 3 2 2 --stride 2 --force "$$here/sample_data/head.nii" out.nii; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
