@@ -17,7 +17,7 @@ from poolcli.errors import PoolWarning
 from poolcli.planning.plan import plan_gradient, plan_pooling
 from poolcli.planning.request import make_request
 from poolcli.planning.units import parse_bytes
-from poolcli.planning.values import parse_shape
+from poolcli.planning.values import ArgumentError, parse_shape
 
 if TYPE_CHECKING:
     from poolcli.keywords import ArrayOptions, FileOptions, PathLike, PyramidOptions
@@ -99,6 +99,9 @@ def _warn(messages: Iterable[str]) -> None:
 
 
 def _on_files(source: PathLike, output: PathLike, order: Order) -> Report:
+    for path in (source, output):
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(f"A path is needed, not a {type(path).__name__}. For an array, use pool.")
     report = run_files([os.fspath(source)], os.fspath(output), order)
     _warn(report.cautions)
     return report

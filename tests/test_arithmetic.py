@@ -205,3 +205,12 @@ def test_a_gradient_has_the_type_of_dzdy(method):
 def test_a_dzdy_of_the_wrong_shape_is_told_the_right_one():
     with pytest.raises(poolcli.PoolError, match=r"gives \(2, 3\)"):
         poolcli.pool_backward(np.zeros((4, 6)), np.zeros((3, 2)), factor=2)
+
+
+@pytest.mark.parametrize("width", [6, 70])
+def test_a_mean_counts_the_voxels_of_an_axis_that_grows(width):
+    x = voxels((3, 4, 5), "u1", 0)
+    windows = [oracle.adaptive(*sizes) for sizes in zip(x.shape, (3, 2, width), strict=True)]
+    with tuned_kernels():
+        result = poolcli.pool(x, "avg", size=(3, 2, width))
+    oracle.assert_matches(result, oracle.pool(x, windows, "avg"))

@@ -191,3 +191,20 @@ def test_changed_header_bytes_give_an_output_or_a_plain_error(name, compress):
             )
         )
     assert None in results
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": "zlib"},
+        {"compression": "zstd", "bigtiff": True},
+        {"tile": (16, 16), "compression": "zlib", "metadata": None},
+    ],
+)
+def test_a_stack_with_a_zeroed_tail_is_never_a_shorter_volume(tmp_path, options):
+    path = tmp_path / "stack.tif"
+    tifffile.imwrite(path, np.random.default_rng(0).integers(0, 999, (9, 37, 45), "u2"), **options)
+    whole = path.read_bytes()
+    for kept in range(300, len(whole) - 100, 997):
+        path.write_bytes(whole[:kept].ljust(len(whole), b"\0"))
+        assert "stack.tif" in invoke("max", "--factor", 2, path, tmp_path / "out.npy", status=1).stderr

@@ -85,7 +85,7 @@ class Run:
     def refusal(self, *more):
         log = self.log.read_bytes()
         message = " ".join(invoke(*self.arguments, "--resume", *more, status=1).stderr.split())
-        assert "Run without --resume" in message
+        assert "without --resume to start again" in message
         assert self.log.read_bytes() == log
         assert not self.output.exists()
         return message

@@ -50,6 +50,9 @@ class _Invocation:
         self.printer = Printer(as_json=take("as_json"), quiet=take("quiet"))
         self.shape, self.from_list = take("shape", None), take("from_list", None)
         self.out_dir, self.out_name = take("out_dir", None), take("out_name", None)
+        # Said at once, since so little memory can make a run look hung. Slurm's bare numbers are megabytes.
+        if (memory := str(self.options.get("memory", ""))).isdecimal() and 0 < int(memory) < 2**20:
+            self.printer.warn(None, [f"--memory {memory} is in bytes. For mebibytes, give {memory}M."])
 
     def run(self, order: Order) -> None:
         if self.out_name is not None and self.out_dir is None:
@@ -69,7 +72,7 @@ class _Invocation:
         if len(self.paths) - len(inputs) not in ((0, 1) if self.explain else (1,)):
             advice = " For many inputs, give --out-dir." if len(self.paths) > 2 > len(inputs) else ""
             raise UsageError(
-                f"Expected {' '.join(inputs)} {output}, but got {len(self.paths)} paths.{advice}"
+                f"Expected {' '.join(inputs)} {output}, but got {len(self.paths)} path{'s' * (len(self.paths) != 1)}.{advice}"
             )
         self._one(order, self.paths[: len(inputs)], self.paths[len(inputs) :])
 

@@ -10,7 +10,7 @@ import click
 
 from poolcli._version import __version__
 from poolcli.cli import actions, options
-from poolcli.cli.parsing import Command
+from poolcli.cli.parsing import Command, Group
 from poolcli.planning.methods import METHODS, Method
 from poolcli.planning.pyramid import PYRAMID_METHODS
 
@@ -23,7 +23,7 @@ def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
 
-poolcli = click.Group(
+poolcli = Group(
     "poolcli",
     help="Pool and downsample volumes of any size: exact values, right geometry, bounded memory.\n\n"
     "It reads and writes NIfTI, TIFF, HDF5, .npy, OME-Zarr, MRC, NRRD, MGH and MATLAB files.",

@@ -64,9 +64,10 @@ class Printer:
             stream.flush()
         except (OSError, AttributeError) as error:
             # Nobody is reading any more, as after `| head`. That is no reason to abandon the files.
-            self.has_failed |= isinstance(error, OSError) and not isinstance(error, BrokenPipeError)
             if stream:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+                self.error(f"the report cannot be written: {error.strerror}. The pooling is not affected.")
 
     def _say(self, text: str = "") -> None:
         self._write(sys.stdout, self.printable(text))
@@ -75,7 +76,7 @@ class Printer:
         self.has_failed = True
         self._write(sys.stderr, f"Error: {self.printable(message)}")
 
-    def _warn(self, path: str | None, messages: Sequence[str]) -> None:
+    def warn(self, path: str | None, messages: Sequence[str]) -> None:
         for message in messages:
             self._write(
                 sys.stderr, self.printable(f"Warning: {path}: {message}" if path else f"Warning: {message}")
@@ -93,7 +94,7 @@ class Printer:
     def report(self, report: Report, *, brief: bool = False) -> None:
         status, source, output = report["status"], report["input"], report["output"]
         self._statuses[status] += 1
-        self._warn(source["path"], report.cautions)
+        self.warn(source["path"], report.cautions)
         if status == "failed":
             self.error(report["error"])
         if self.as_json:
@@ -150,7 +151,7 @@ class Printer:
             )
 
     def description(self, volume: dict[str, Any], warnings: Sequence[str]) -> None:
-        self._warn(volume["path"], warnings)
+        self.warn(volume["path"], warnings)
         if self.as_json:
             self._write(sys.stdout, json.dumps(volume))
             return

@@ -15,6 +15,13 @@ class ListOption(click.Option):
     """Its value is the text of the whole list; poolcli.planning parses it, as it does for Python callers."""
 
 
+class Group(click.Group):
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] in ("mean", "average") and not ctx.resilient_parsing:  # click would suggest median.
+            ctx.fail(f"No such command {args[0]!r}. The mean is 'avg'.")
+        return super().resolve_command(ctx, args)
+
+
 class Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import os
 import signal
 import sys
 from types import FrameType
+from typing import NoReturn
 
 from poolcli.cli.actions import INTERRUPTED
 from poolcli.cli.commands import poolcli
@@ -29,13 +29,22 @@ def run() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
             signal.signal(number, _on_signal)
+    status = INTERRUPTED
     try:
         poolcli.main(prog_name="poolcli")
-    except (SystemExit, KeyboardInterrupt):
-        if interrupted.is_set():
-            with contextlib.suppress(OSError):
-                os.write(2, b"Interrupted.\n")
-            raise SystemExit(INTERRUPTED) from None
-        raise
-    finally:
-        gc.freeze()  # Collecting every imported module on the way out would take longer than a small job.
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+    except KeyboardInterrupt:
+        pass
+    _leave(status)
+
+
+def _leave(status: int) -> NoReturn:
+    """Every file is closed by now, and unloading the libraries would take longer than a small job."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    if interrupted.is_set():
+        with contextlib.suppress(OSError):
+            os.write(2, b"Interrupted.\n")
+    os._exit(INTERRUPTED if interrupted.is_set() else status)

@@ -11,7 +11,7 @@ import numpy as np
 
 from poolcli.engine.devices import make_step
 from poolcli.engine.threads import run_together
-from poolcli.errors import DataError
+from poolcli.errors import DataError, one_line
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.tiling import TILE_BYTES
 from poolcli.planning.grid import Grid
@@ -25,7 +25,15 @@ def host_array(given: Any) -> tuple[np.ndarray, Volume]:
         raise DataError(
             "A mask is not honoured. Fill the array with NaN or a value, and use nan='omit' or ignore=."
         )
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"This {type(given).__name__} is no array: {one_line(str(error))}") from error
+    if array.ndim == 0 and not isinstance(given, np.ndarray):
+        raise DataError(
+            f"An array is needed, not a {type(given).__name__}. For a file use pool_file; "
+            "for a nibabel image, np.asarray(image.dataobj)."
+        )
     volume = Volume.strided(array.shape, array.dtype, array.strides)
     if volume.defect:
         raise DataError(f"The array cannot be pooled: {volume.defect}")

@@ -109,7 +109,7 @@ def run_files(
         _prepare(destination, [Path(registry.split_dataset(name)[0]) for name in inputs], order)
         if settings.skip_existing and guards.is_finished(destination.path):
             return order.bare_report(inputs[0], output, "skipped")
-    with contextlib.ExitStack() as stack, _naming(inputs[0]):
+    with contextlib.ExitStack() as stack, _naming(" and ".join(inputs)):
         opened: list[Input] = []
         for spelled in inputs:
             # --dataset is for X. DZDY names its own array, if it needs to.

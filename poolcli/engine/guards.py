@@ -56,6 +56,9 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                     output,
                     f"it {relation} the input {source}, which is never overwritten. Choose another name.",
                 )
+        is_slice = output.name.lower().endswith((".tif", ".tiff")) and not own
+        if is_slice and identity(output.parent) in known.values():
+            raise OutputError(output, "it would become a slice of its input. Write it to another folder.")
         for store in stores:
             if known[store] in folders_above(output):
                 raise OutputError(output, f"it lies inside the input {store}. Write it somewhere else.")
@@ -95,6 +98,8 @@ def check_vacant(output: OutputFile, *, force: bool) -> bool:
     writes_folder = output.is_shared or registry.FOLDER in output.format.suffixes
     if not taken or (writes_folder and _is_empty_folder(taken[0])):
         return False
+    if not force and taken[-1].is_dir() and not output.is_shared:
+        raise OutputExists(taken[-1], "it exists. Remove that folder, or give --skip-existing to keep it.")
     if not force:
         raise OutputExists(taken[-1])
     check = getattr(output.format.module, "check_replaceable", None)

@@ -99,6 +99,8 @@ class Job:
     def warnings(self) -> list[str]:
         found = [text for each in self.inputs if each.source for text in each.source.warnings]
         found += [text for plan in self.plans for text in plan.warnings]
+        if self.destination and self.destination.format.needs_every_size:
+            found += _invented_sizes(self.plans[0].output)
         return list(
             dict.fromkeys(found + [text for output in self.outputs for text in output.layout.warnings])
         )
@@ -117,6 +119,21 @@ class Job:
 
     def stored(self, level: int) -> Volume:
         return self.outputs[level].volume if self.outputs else self.plans[level].output
+
+
+def _invented_sizes(volume: Volume) -> list[str]:
+    sizes = {
+        volume.axes[axis]: volume.geometry.placements[axis].spacing
+        for axis in volume.spatial_axes
+        if volume.shape[axis] > 1
+    }
+    unknown = [letter for letter, size in sizes.items() if size is None]
+    if not volume.geometry.unit or len(unknown) in (0, len(sizes)):
+        return []
+    return [
+        f"The voxel size along {' and '.join(unknown)} is unknown, and the output must state one, so it is made up. "
+        f"Give it with --spacing {unknown[0]}=SIZE --unit um."
+    ]
 
 
 class _End(NamedTuple):

@@ -97,8 +97,8 @@ def _describe_inputs(files: Sequence[Path]) -> list[list[Any]]:
     ]
 
 
-def refusal(output: Path, cause: str) -> OutputError:
-    return OutputError(output, f"{cause}, so it cannot be resumed. Run without --resume to start again.")
+def refusal(output: Path, cause: str, remedy: str = "Run") -> OutputError:
+    return OutputError(output, f"{cause}, so it cannot be resumed. {remedy} without --resume to start again.")
 
 
 def read_head(
@@ -123,10 +123,14 @@ def read_head(
     except (ValueError, KeyError, TypeError, AttributeError):
         raise refusal(output, "its journal is damaged") from None
     if changed:
-        raise refusal(output, f"it was begun with other options ({', '.join(changed)})")
+        before = ", ".join(f"{name} {head['options'].get(name, 'not given')}" for name in changed)
+        raise refusal(output, f"it was begun with other options ({before})", "Give those again, or run")
     begun = (folder / _HEAD).stat().st_mtime_ns
-    if inputs != _describe_inputs(files) or any(os.stat(part).st_ctime_ns > begun for part in _parts(files)):
+    if inputs != _describe_inputs(files):
         raise refusal(output, "the input has changed since it was begun")
+    # Only the change time shows a file that was replaced by `cp -p` or rsync.
+    if touched := next((part for part in _parts(files) if os.stat(part).st_ctime_ns > begun), None):
+        raise refusal(output, f"the input has changed since it was begun ({touched}, or its permissions)")
     return head
 
 

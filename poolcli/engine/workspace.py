@@ -11,6 +11,8 @@ import errno
 import json
 import os
 import shutil
+import stat
+import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,6 +29,7 @@ _REPLACED = "replaced"
 _INTENT = "revealing"
 """Lists the files of a commit that takes several steps, so that any run can undo it."""
 _LONGEST_STEM = 200
+_QUIET_SECONDS, _WRITERS_SECONDS = 0.2, 5
 
 
 class Workspace:
@@ -86,12 +89,18 @@ class Workspace:
             if self._ownership and self._ownership.holds():
                 if not self._committed:
                     _undo_commit(self.folder, self._prefix)
+                    if not (keep or self._resumable):
+                        _outlast_writers(self.folder / PENDING)
                 if self._committed or not keep:
                     _empty(self.folder)
 
     def commit(self, *, replace: bool) -> None:
         """Reveal the output. Without `replace`, raises FileExistsError if its name has been taken."""
         moves = [(self.folder / PENDING / name, self._parent / name) for name in self._names]
+        for pending, final in moves if replace else ():
+            with contextlib.suppress(OSError):  # What was private stays so.
+                if pending.is_dir() == final.is_dir() and not final.is_symlink():
+                    pending.chmod(stat.S_IMODE(final.stat().st_mode) | stat.S_IRUSR | stat.S_IWUSR)
         # A resumable store gives up its journal here, and would read lost chunks as zeros.
         if replace or self._resumable:
             for pending, _ in moves:
@@ -146,6 +155,15 @@ def _sweep(prefix: str, slots: Sequence[str]) -> None:
                     finally:
                         ownership.release()
                     folder.rmdir()
+
+
+def _outlast_writers(pending: Path) -> None:
+    """When one chunk's write fails, others are still under way, and would make their folders again."""
+    deadline = time.monotonic() + _WRITERS_SECONDS
+    while (stores := list(filter(Path.is_dir, pending.glob("*")))) and time.monotonic() < deadline:
+        for store in stores:
+            shutil.rmtree(store, ignore_errors=True)
+        time.sleep(_QUIET_SECONDS)
 
 
 def _empty(folder: Path) -> None:

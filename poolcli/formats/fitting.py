@@ -50,7 +50,7 @@ def arrange_by_letter(
             raise OutputError(
                 target.path,
                 f"this format has the axes {slots}, so there is no place for axis {axis} "
-                f"({volume.axes[axis]}, length {volume.shape[axis]}) of {volume.axes}. "
+                f"(length {volume.shape[axis]}) of the shape {volume.shape}. "
                 "Write .npy or .h5, or name the axes with --axes.",
             )
     kept = [slot for slot in slots if slot in filled or slot in required]

@@ -34,6 +34,8 @@ class Format:
     is_store: bool = False
     """Its module is a StoreModule."""
     keeps_scaling: bool = False
+    needs_every_size: bool = False
+    """It cannot give some axes a voxel size and leave another's unknown."""
     extra: str | None = None
 
     @property
@@ -61,7 +63,7 @@ FORMATS = (
         tuple((0, start) for start in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
         picked_by="series",
     ),
-    Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),)),
+    Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),), needs_every_size=True),
     Format(
         "mat",
         "mat",
@@ -75,6 +77,7 @@ FORMATS = (
         "hdf5",
         (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx5", ".ims"),
         tuple((offset, _HDF5_MAGIC) for offset in (0, 512, 1024, 2048)),
+        needs_every_size=True,
         picked_by="dataset",
         names_output=True,
     ),
@@ -84,16 +87,26 @@ FORMATS = (
         (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
         ((344, b"n+1\0"), (344, b"ni1\0"), (4, b"n+2\0"), (4, b"ni2\0")),
         keeps_scaling=True,
+        needs_every_size=True,
     ),
     Format(
         "mrc",
         "mrc",
         (".mrc", ".map", ".ccp4", ".mrcs", ".rec", ".st", ".ali", ".mrc.gz", ".map.gz"),
         ((208, b"MAP "),),
+        needs_every_size=True,
     ),
-    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz")),
+    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True),
     Format("tiff-slices", "tiff_slices", (FOLDER,)),
-    Format("ome-zarr", "zarr", (".zarr", ".ome.zarr"), picked_by="dataset", is_store=True, extra="zarr"),
+    Format(
+        "ome-zarr",
+        "zarr",
+        (".zarr", ".ome.zarr"),
+        picked_by="dataset",
+        is_store=True,
+        needs_every_size=True,
+        extra="zarr",
+    ),
 )
 BY_NAME = {entry.name: entry for entry in FORMATS}
 _BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}

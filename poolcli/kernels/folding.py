@@ -12,7 +12,7 @@ from poolcli.kernels.launch import Launcher, is_dense_from
 from poolcli.kernels.passes import FoldPass, ScanPass
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import Reader, Reduction, WindowSpec
-from poolcli.kernels.tables import Arrangement, is_small
+from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, is_small
 from poolcli.kernels.visiting import Visitor
 from poolcli.planning.methods import integer_range
 from poolcli.planning.operation import Voxels
@@ -75,7 +75,8 @@ def _stages(windows: tuple[Window, ...], itemsize: int) -> tuple[list[set[int]],
     if row * itemsize < _SHORTEST_ROW_BYTES and long_axes and windows[long_axes[-1]].count >= 2 * row:
         # Rows are too short to vectorise: pool the other axes with them as channels, then go across them.
         return [*stages, *filter(None, [outer]), pooled & {line}], long_axes[-1]
-    if windows[line].pace < 1 and outer:
+    stays_the_line = windows[line].count * arrangement.line.channels >= SHORTEST_GOOD_ROW
+    if windows[line].pace < 1 and outer and stays_the_line:
         return [{line}, *stages, outer], None  # A growing line is cheapest while there are few rows.
     return [*stages, outer | (pooled & {line})], None
 

@@ -177,6 +177,8 @@ def tables_for(
         listed = entries(windows[axis], counted[axis], count_pad)
         return listed, windows[axis].dilation, source_pitches[axis], target_pitches[axis]
 
+    if not all(window.is_identity for window in counted[len(counted) - arrangement.channel_axes :]):
+        raise AssertionError(f"the voxels along a channel axis of {counted} would not be counted")
     outer = [axis_record(axis) for axis in arrangement.outer_axes(len(windows))]
     rows, row_dilation, row_pitch, target_pitch = (
         outer.pop() if outer else (entries(_NOTHING, _NOTHING, False), 1, 0, 0)

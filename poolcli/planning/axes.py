@@ -39,7 +39,8 @@ def resolve_axes(volume: Volume, request: Request) -> Axes:
         pooled = tuple(sorted(named_axis(volume, letter, request.sizes.option) for letter in named))
     else:
         pooled = _spatial(by_place or volume.axes, request.dims)
-        if not set(pooled) <= set(volume.spatial_axes):
+        passes_over_space = request.preset and not request.dims and set(pooled) < set(volume.spatial_axes)
+        if passes_over_space or not set(pooled) <= set(volume.spatial_axes):
             chooser = "--channel-axis" if request.channel_axis is not None else f"--preset {request.preset}"
             warnings.append(
                 f"{chooser} pools the axes {''.join(volume.axes[axis] for axis in pooled)} of a file "

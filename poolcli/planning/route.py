@@ -88,7 +88,7 @@ def plan_route(step: Step, sources: Sequence[Port], sink: Port, budget: Budget) 
     if best is None:
         needed = min(max(planner.least_memory() for planner in planners) for planners in planners_by_route)
         raise TooLittleMemory(
-            f"one step needs {format_bytes(needed)}, more than the {format_bytes(budget.memory)} allowed. "
+            f"one step needs {format_bytes(needed)}, which is more than --memory allows. "
             f"Give --memory {-(-needed // 2**20)}M or more."
         )
     return best

@@ -38,8 +38,10 @@ def make_windows(volume: Volume, pooled: tuple[int, ...], request: Request) -> t
         window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
         window = _counted(window, request)
         if problem := _problem(window):
-            kind = PaddingError if max(low, high) >= window.extent else DataError
-            raise kind(f"axis {axis} ({volume.axes[axis]}) has {window.length} voxels, and {problem}")
+            name = f"axis {axis} ({volume.axes[axis]})"
+            if max(low, high) >= window.extent:
+                raise PaddingError(f"Along {name}, {problem}")
+            raise DataError(f"{name} has {window.length} voxels, and {problem}")
         windows[axis] = window
     return tuple(windows)
 

@@ -40,7 +40,7 @@ def parse_letters(text: str, option: str) -> str:
         raise UsageError(f"{option} takes the axis letters x y z (or w h d), t, c and n, not {text!r}.")
     for letter in "xyztc":
         if letters.count(letter) > 1:
-            raise UsageError(f"{option} names the axis {letter} twice in {text!r}; only n may repeat.")
+            raise UsageError(f"{option} names the axis {letter} twice; only n may repeat.")
     return letters
 
 
@@ -98,6 +98,8 @@ def parse_counts(given: Any, option: str) -> PerAxis[int]:
 
 
 def parse_shape(given: Any, option: str) -> tuple[int, ...]:
+    if getattr(given, "ndim", 1) > 1:
+        raise UsageError(f"{option} takes lengths, not an array. Give the array's .shape.")
     parsed = parse_counts(given, option)
     if parsed.letters:
         raise UsageError(f"{option} takes plain lengths. Name the axes with --axes.")

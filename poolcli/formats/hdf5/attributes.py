@@ -23,7 +23,7 @@ _REWRITTEN = re.compile(
 _STALE = re.compile(
     r"(.*[_ ])?(min|max|minimum|maximum|mean|median|std|sum|range|shape|dtype|chunks|checksum|md5|sha\d+)"
     r"|(min|max)_?val(ue)?|max_?(id|label)|drange|histogram.*|image_minmaxrange|dimensions|size|width|height"
-    r"|n[xyz]|.*_indices|auxiliary_signals|uncertainties|target|coordinates|default|signal"
+    r"|(n|size_?)[xyz]|.*_indices|auxiliary_signals|uncertainties|target|coordinates|default|signal"
     r"|_nc.*|_netcdf4.*|matlab_.*|file_(name|time|update_time)|hdf5_version|h5py_version",
     re.IGNORECASE,
 )
@@ -34,7 +34,8 @@ _VALUE_MEANING = re.compile(
     re.IGNORECASE,
 )
 _VOXEL_SIZE = re.compile(
-    r"([xyz]_?)?(resolution|spacing|(voxel|pixel|element)_?(size|spacing|resolution)s?)(_?[xyz]|_[a-z]+)?",
+    r"([xyz]_?)?(resolution|spacing|(voxel|pixel|element)_?(size|spacing|resolution)s?)(_?[xyz]|_[a-z]+|[nuµm]m)?"
+    r"|d[xyz]|[xyz]_?step(_[a-z]+)?",
     re.IGNORECASE,
 )
 _POSITION = re.compile(

@@ -112,10 +112,17 @@ class Contents:
         """tifffile's own files, whose JSON description gives the shape."""
         if len(self._chain) > 1 and all(self._stated_pages(offset) == 1 for offset in self._chain):
             return self._grouped(guess_pyramids=False)
-        if all(series.kind == "shaped" for series in tiff.series):
+        if all(series.kind == "shaped" and self._is_as_stated(series) for series in tiff.series):
             return [self._consecutive(series) for series in tiff.series if not series.keyframe.is_subifd]
-        self._require_pages(0, math.ceil(self._stated_pages(self._chain[0])))
+        stated = (self._stated_pages(offset) for offset in self._chain)
+        for index, pages in enumerate(stated):
+            self._require_pages(index, math.ceil(pages))
         return self._grouped()
+
+    def _is_as_stated(self, series: Any) -> bool:
+        """If pages are lost, tifffile only logs it, and shows the first as the whole."""
+        key = series.keyframe
+        return key.is_subifd or self._stated_pages(key.offset) <= series.size / key.size
 
     def _stated_pages(self, offset: int) -> float:
         entries = self.file.entries(offset)

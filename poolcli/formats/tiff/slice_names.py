@@ -11,6 +11,7 @@ from poolcli.errors import InputError
 
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8")
 _NUMBER = re.compile(r"([0-9]+)")
+_OTHER_AXIS = re.compile(r"(?<![a-z])(c|ch|channel|t|tp|time)[_-]?$")
 # Light-sheet software names slices by stage position. Wide, even steps are that, and not lost files.
 _MIN_POSITION_STEP = 5
 _MIN_POSITIONS = 4
@@ -33,7 +34,7 @@ def list_slices(folder: Path) -> list[str]:
     return sorted(names, key=lambda name: (_parts(name), name))
 
 
-def check_numbering(folder: Path, names: list[str]) -> list[str]:
+def check_numbering(folder: Path, names: list[str], *, axis_known: bool) -> list[str]:
     """Refuse names that do not count up one by one. Returns warnings."""
     numbers = [[int(digits) for digits in _NUMBER.findall(_stem(name))] for name in names]
     if len(names) == 1 or not any(numbers):
@@ -42,7 +43,7 @@ def check_numbering(folder: Path, names: list[str]) -> list[str]:
     fields = [[row[place] for row in numbers] for place in range(-shared, shared)]
     steps = [{later - earlier for earlier, later in itertools.pairwise(field)} for field in fields]
     if {1} in steps:
-        return []
+        return [] if axis_known else _other_axis(folder, names[0], steps.index({1}) - shared)
     for earlier, later in itertools.pairwise(names):
         if _parts(earlier)[::2] != _parts(later)[::2]:
             raise InputError(
@@ -71,6 +72,17 @@ def check_numbering(folder: Path, names: list[str]) -> list[str]:
         folder,
         f"{missing} missing between {earlier} and {later}. Restore {''.join(pieces)}, or renumber the files.",
     )
+
+
+def _other_axis(folder: Path, name: str, counter: int) -> list[str]:
+    """A warning if the number that counts up is marked as a channel or a time point."""
+    before = _NUMBER.split(_stem(name).casefold())[:-1:2][counter]
+    if not (mark := _OTHER_AXIS.search(before)):
+        return []
+    return [
+        f"The files in {folder} are numbered by {mark[1]}, and are taken for slices along z. "
+        f"If they are not, give --axes {'t' if mark[1][0] == 't' else 'c'}yx."
+    ]
 
 
 def _stem(name: str) -> str:

@@ -36,7 +36,7 @@ def open_folder(folder: Path) -> Source:
                 min(strays), f"it is not part of the OME-TIFF {names[0]}. Name that file instead."
             )
         return open_pages(pages, volume, (folder, *first.companions))
-    warnings = check_numbering(folder, names)
+    warnings = check_numbering(folder, names, axis_known=not volume.axes_assumed)
     one_page = len(pages) == 1
     for path in paths[1:]:
         with reading(path), Directories(path) as file:

@@ -54,6 +54,8 @@ def plan_output(volume: Volume, target: Target) -> Layout:
 
 def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[Layout]:
     """One layout per level of an image, finest first. `method` names how each came from the one before."""
+    if any("\ud800" <= letter <= "\udfff" for letter in str(target.path.absolute())):
+        raise OutputError(target.path, "the path of a Zarr store must be valid UTF-8. Choose another.")
     if target.ngff not in _ZARR_FORMATS:
         raise OutputError(target.path, f"OME-Zarr {target.ngff} cannot be written. Use --ngff 0.5 or 0.4.")
     zarr_format = _ZARR_FORMATS[target.ngff]
