@@ -91,16 +91,21 @@ def cases(folder: Path) -> dict[str, Table]:
 
 
 def _torch_backward(method: str, x: np.ndarray, dzdy: np.ndarray, window: dict) -> dict:
-    """The backward pass alone: for max, PyTorch has its indices from the forward pass already."""
+    """For max, PyTorch's backward pass needs the indices that a forward pass saves."""
     slabs = CORES if window["kernel"] == window["stride"] else 1
     leaf = torch.from_numpy(x).reshape(1, slabs, -1, *x.shape[1:]).requires_grad_()
     function = torch.nn.functional.max_pool3d if method == "max" else torch.nn.functional.avg_pool3d
     pooled = function(leaf, window["kernel"], window["stride"])
     upstream = torch.from_numpy(dzdy).reshape(pooled.shape)
+
+    def backward(result: torch.Tensor) -> np.ndarray:
+        return torch.autograd.grad(result, leaf, upstream, retain_graph=True)[0].numpy().reshape(x.shape)
+
+    if method == "avg":
+        return {"PyTorch": lambda: backward(pooled)}
     return {
-        "PyTorch": lambda: (
-            torch.autograd.grad(pooled, leaf, upstream, retain_graph=True)[0].numpy().reshape(x.shape)
-        )
+        "PyTorch from X": lambda: backward(function(leaf, window["kernel"], window["stride"])),
+        "PyTorch with saved indices": lambda: backward(pooled),
     }
 
 
@@ -127,15 +132,14 @@ def others(folder: Path) -> dict[str, Table]:
                     x, dzdy, method, **window
                 )
             }
-            calls |= _torch_backward(method, x, dzdy, window)
-            np.testing.assert_allclose(calls[OURS](), calls["PyTorch"](), rtol=1e-5)
-            times = race_calls(calls, 7)
-            add(
-                f"float32 {method} {window['kernel']}, stride 2, backward",
-                times[OURS],
-                "PyTorch",
-                times["PyTorch"],
-            )
+            peers = _torch_backward(method, x, dzdy, window)
+            for call in peers.values():
+                np.testing.assert_allclose(calls[OURS](), call(), rtol=1e-5)
+            times = race_calls(calls | peers, 7)
+            for name in peers:
+                add(
+                    f"float32 {method} {window['kernel']}, stride 2, backward", times[OURS], name, times[name]
+                )
     for case in MEDIANS:
         ours, _, peers = _race(case)
         add(str(case), ours, "tensorstore", peers["tensorstore"])

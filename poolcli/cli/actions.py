@@ -71,9 +71,8 @@ class _Invocation:
     def run_single(self, order: Order, inputs: tuple[str, ...], output: str) -> None:
         if len(self.paths) - len(inputs) not in ((0, 1) if self.explain else (1,)):
             advice = " For many inputs, give --out-dir." if len(self.paths) > 2 > len(inputs) else ""
-            raise UsageError(
-                f"Expected {' '.join(inputs)} {output}, but got {len(self.paths)} path{'s' * (len(self.paths) != 1)}.{advice}"
-            )
+            count = f"{len(self.paths)} path{'s' * (len(self.paths) != 1)}"
+            raise UsageError(f"Expected {' '.join(inputs)} {output}, but got {count}.{advice}")
         self._one(order, self.paths[: len(inputs)], self.paths[len(inputs) :])
 
     def _one(self, order: Order, inputs: Sequence[str], outputs: Sequence[str]) -> None:
