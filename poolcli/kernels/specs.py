@@ -173,6 +173,8 @@ class Header(NamedTuple):
     """Elements between the rows of one window."""
     lookahead: int
     """Elements from a voxel to the one to prefetch."""
+    rows_adjoin: int
+    """1 if a window's rows in one plane are a single short run, which is prefetched from end to end."""
     target_pitch: int
     length: int
     outputs: int

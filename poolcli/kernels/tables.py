@@ -193,12 +193,14 @@ def tables_for(
             raise AssertionError(f"{along} starts past its axis")
     else:
         columns, line_voxels, low = entries(along, counted[arrangement.axis], count_pad), 0, 0
+    row_elements = along.length * line.channels
     header = Header(
         planes=len(planes),
         plane_size=planes.shape[1],
         rows=len(rows),
         row_pitch=row_pitch * row_dilation,
-        lookahead=_lookahead(rows, along.length * line.channels),
+        lookahead=_lookahead(rows, row_elements),
+        rows_adjoin=int(row_pitch * row_dilation == row_elements <= _LONG_ROW and along.count <= strip),
         target_pitch=target_pitch,
         length=along.length,
         outputs=along.count,

@@ -13,7 +13,7 @@ from numba import types
 
 from poolcli.kernels.jit.line import line_folder
 from poolcli.kernels.jit.monoids import Monoid, monoid, unchanged
-from poolcli.kernels.jit.rows import leading_arguments, list_rows, prefetcher
+from poolcli.kernels.jit.rows import leading_arguments, list_prefetches, list_rows, prefetcher
 from poolcli.kernels.jit.tools import Built, Helper, Pointer, helper, shifted
 from poolcli.kernels.jit.voxels import reading, storage
 from poolcli.kernels.specs import FoldSpec
@@ -22,21 +22,26 @@ from poolcli.kernels.specs import FoldSpec
 _CHUNK_BYTES = 256
 
 
+def _chunk(spec: FoldSpec) -> int:
+    return max(_CHUNK_BYTES // spec.reduction.source_bytes(spec.takes_states), 32)
+
+
 def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
     merge, identity, group, step = rule.merge, rule.identity, spec.group, spec.source_step
     lift = unchanged if spec.takes_states else rule.lift
     element_bytes = spec.reduction.source_bytes(spec.takes_states)
-    chunk, prefetch_run = max(_CHUNK_BYTES // element_bytes, 32), prefetcher(element_bytes)
+    chunk, prefetch_run = _chunk(spec), prefetcher(element_bytes)
     prefetched = chunk * (step == 1)
 
     @helper
     def merge_group(
-        line: Pointer, source: Pointer, offsets: Pointer, width: int, is_first: bool, settings: Any
-    ) -> None:
+        line: Pointer, source: Pointer, offsets: Pointer, rows: int, turns: int, width: int,
+        is_first: bool, settings: Any,
+    ) -> None:  # fmt: skip
         for number in range((width + chunk - 1) // chunk):
             start = number * chunk
             for row in range(group):
-                prefetch_run(shifted(source, offsets[group + row] + start), prefetched)
+                prefetch_run(shifted(source, offsets[rows + row] + start * turns), prefetched)
             states, voxels = shifted(line, start), shifted(source, start * step)
             for at in range(min(chunk, width - start)):
                 state = lift(voxels[offsets[0] + at * step], settings)
@@ -46,17 +51,17 @@ def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
 
     @helper
     def merge_rows(
-        line: Pointer, source: Pointer, offsets: Pointer, rows: int, width: int, settings: Any
+        line: Pointer, source: Pointer, offsets: Pointer, rows: int, turns: int, width: int, settings: Any
     ) -> None:
         done = 0  # Below, a bare True or False would make Numba compile merge_group once for each.
         if rows < group:
             for at in range(width):
                 line[at] = identity
         else:
-            merge_group(line, source, offsets, width, np.bool_(True), settings)
+            merge_group(line, source, offsets, rows, turns, width, np.bool_(True), settings)
             done = group
         while rows - done >= group:
-            merge_group(line, source, shifted(offsets, done), width, np.bool_(False), settings)
+            merge_group(line, source, shifted(offsets, done), rows, turns, width, np.bool_(False), settings)
             done += group
         for row in range(done, rows):
             for at in range(width):
@@ -101,7 +106,7 @@ def build(spec: FoldSpec) -> Built:
     merge_rows = _row_merger(rule, spec)
     fold_line, finish_line = line_folder(merge, spec.line), _finisher(rule, spec)
     kernel, stride, _, channels = spec.line
-    extent = spec.line.extent
+    extent, group, chunk = spec.line.extent, np.int64(spec.group), np.int64(_chunk(spec))
     source_step, target_step = spec.source_step * channels, spec.target_step * channels
     pools_line = (kernel, stride) != (1, 1)
     weighs_edges = not keeps_states and (spec.reduction.kind == "mean")
@@ -116,6 +121,7 @@ def build(spec: FoldSpec) -> Built:
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows, row)
+                turns = list_prefetches(offsets, row_count, head, rows, row, group, chunk)
                 first = edge = 0
                 while first < head.outputs:
                     count = min(head.strip, head.outputs - first)
@@ -128,7 +134,9 @@ def build(spec: FoldSpec) -> Built:
                         line[at] = identity
                     voxels = shifted(source, rows[row].first + (begin + before) * source_step)
                     width = (inside - before) * channels
-                    merge_rows(shifted(line, before * channels), voxels, offsets, row_count, width, settings)
+                    merge_rows(
+                        shifted(line, before * channels), voxels, offsets, row_count, turns, width, settings
+                    )
                     if pools_line:
                         fold_line(folded, line, spare, count)
                     out = shifted(target, start + first * target_step)
@@ -157,8 +165,9 @@ def build(spec: FoldSpec) -> Built:
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count, start, real, weight = list_rows(offsets, head, planes, plane, rows, row)
+                turns = list_prefetches(offsets, row_count, head, rows, row, group, chunk)
                 voxels = shifted(source, rows[row].first)
-                merge_rows(line, voxels, offsets, row_count, head.length * channels, settings)
+                merge_rows(line, voxels, offsets, row_count, turns, head.length * channels, settings)
                 for output in range(head.outputs):
                     column = columns[output]
                     for channel in range(channels):

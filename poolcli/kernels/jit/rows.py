@@ -22,7 +22,7 @@ def leading_arguments(source: Any, target: Any, read: Reading) -> list[Any]:
 def list_rows(
     offsets: Pointer, head: Any, planes: Pointer, plane: int, rows: Pointer, row: int
 ) -> tuple[int, int, int, int]:
-    """List one output row's input rows, relative to `rows[row].first`, and then those that will follow them.
+    """List one output row's input rows, relative to `rows[row].first`.
 
     Call it for each row in turn. Returns the count of input rows, the target, the real voxels and the weight.
     """
@@ -33,13 +33,29 @@ def list_rows(
             offsets[number] = (
                 fields[PLANE_FIELDS + number // entry.taps] + number % entry.taps * head.row_pitch
             )
-            offsets[count + number] = offsets[number] + head.lookahead
     return (
         count,
         fields[0] + entry.output * head.target_pitch,
         fields[1] * entry.real,
         fields[2] * entry.weight,
     )
+
+
+@helper
+def list_prefetches(
+    offsets: Pointer, count: int, head: Any, rows: Pointer, row: int, group: int, chunk: int
+) -> int:
+    """After the `count` listed rows, list what to prefetch with each: the row that is `group` further on.
+
+    Memory serves a run best in address order, so rows that adjoin take turns at its chunks. Returns how many do.
+    """
+    taps = rows[row].taps
+    if row == 0 or taps != rows[row - 1].taps:
+        for number in range(count):
+            later = (number + group) % count
+            turn = later % taps * (chunk - head.row_pitch) * head.rows_adjoin
+            offsets[count + number] = offsets[later] + turn + head.lookahead * (number + group >= count)
+    return 1 + (taps - 1) * head.rows_adjoin
 
 
 def prefetcher(element_bytes: int) -> Helper:
