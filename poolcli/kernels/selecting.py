@@ -79,9 +79,10 @@ class NetworkSelector:
             source = scratch.copy("dense source", source)
         assert target.flags.c_contiguous
         windows = parts(self._windows, region)
+        outputs = windows[axis].count
         self._launch(
             self._spec,
-            tables_for(self._arrangement, windows, windows, False, pitches(source), pitches(target), 1),
+            tables_for(self._arrangement, windows, windows, False, pitches(source), pitches(target), outputs),
             source,
             target,
             item_bytes=self._item_bytes,

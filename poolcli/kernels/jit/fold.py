@@ -19,7 +19,7 @@ from poolcli.kernels.jit.voxels import reading, storage
 from poolcli.kernels.specs import FoldSpec
 
 # Of each row, between one batch of prefetches and the next. Spread out so, they keep the memory busy.
-_CHUNK_BYTES = 256
+_CHUNK_BYTES = 128
 
 
 def _chunk(spec: FoldSpec) -> int:

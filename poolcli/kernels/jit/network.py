@@ -14,7 +14,14 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from poolcli.kernels.jit.rows import leading_arguments, line_walker, list_rows, prefetcher
+from poolcli.kernels.jit.rows import (
+    leading_arguments,
+    line_walker,
+    list_prefetches,
+    list_rows,
+    outputs_per_prefetch,
+    prefetcher,
+)
 from poolcli.kernels.jit.tools import Built, Helper, Pointer, either, helper, scalar, shifted
 from poolcli.kernels.jit.voxels import Reading, encoder, extremes, reading, storage
 from poolcli.kernels.specs import IGNORED_SEEN, NAN_SEEN, NetworkSpec, sorting_network
@@ -28,6 +35,8 @@ def _row_loader(spec: NetworkSpec, read: Reading, filler: Any) -> Helper:
     (kernel, stride, dilation, channels), pitch = spec.line, spec.pitch
     inner_range, real_taps = line_walker(spec.line)
     value, ignored = read.value, read.ignored
+    prefetch_run, pace = prefetcher(np.dtype(spec.reader.dtype).itemsize), stride * channels
+    chunk = outputs_per_prefetch(spec.line)
 
     @helper
     def sift(raw: Any, settings: Any) -> tuple[Any, Any]:
@@ -51,18 +60,16 @@ def _row_loader(spec: NetworkSpec, read: Reading, filler: Any) -> Helper:
 
     @helper
     def load_row(
-        slots: Pointer, tallies: Pointer, row: Pointer, head: Any, columns: Pointer,
+        slots: Pointer, tallies: Pointer, row: Pointer, ahead: Pointer, head: Any, columns: Pointer,
         first: int, count: int, settings: Any,
     ) -> None:  # fmt: skip
         begin, end = inner_range(head, first, count)
-        voxels = shifted(row, ((first + begin) * stride - head.low) * channels)
-        load_inner(
-            shifted(slots, begin * channels),
-            shifted(tallies, begin * channels),
-            voxels,
-            end - begin,
-            settings,
-        )
+        for done in range(begin, end, chunk):
+            prefetch_run(shifted(ahead, done * pace), min(chunk, end - done) * pace)
+            voxels, skipped = shifted(row, ((first + done) * stride - head.low) * channels), done * channels
+            load_inner(
+                shifted(slots, skipped), shifted(tallies, skipped), voxels, min(chunk, end - done), settings
+            )
         for edge in range(count - (end - begin)):
             output = edge if edge < begin else edge + end - begin
             start, taps = real_taps(head, columns, first + output)
@@ -160,7 +167,7 @@ def build(spec: NetworkSpec) -> Built:
     )
     filler = extremes(reader.value_type)[1]
     load_row = _row_loader(spec, read, filler)
-    prefetch_run, pace = prefetcher(np.dtype(reader.dtype).itemsize), spec.line.stride * channels
+    pace = spec.line.stride * channels
     skips, propagates = reader.skips, reader.value_type.kind == "f" and not reader.omits_nan
     by_rank, pitch, sort, pick_modes = spec.pick == "rank", spec.pitch, _sorter(spec), _mode_picker(spec)
 
@@ -205,6 +212,8 @@ def build(spec: NetworkSpec) -> Built:
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count = list_rows(offsets, head, planes, plane, rows, row)[0]
+                lead = min(row_count, _ROWS_AHEAD)
+                turns = list_prefetches(offsets, row_count, head, rows, row, lead, 0)
                 first = 0
                 while first < head.outputs:
                     if used == 0:
@@ -214,10 +223,18 @@ def build(spec: NetworkSpec) -> Built:
                     for index in range(row_count):
                         values = shifted(slots, index * head.line_taps * pitch + used)
                         voxels = shifted(source, rows[row].first + offsets[index])
-                        ahead = offsets[index + min(row_count, _ROWS_AHEAD)] - offsets[index]
-                        prefetch_run(shifted(voxels, ahead + first * pace), count * pace)
+                        along = (first * turns + (index + lead) % turns * count) * pace
+                        ahead = shifted(source, rows[row].first + offsets[row_count + index] + along)
                         load_row(
-                            values, shifted(tallies, used), voxels, head, columns, first, count, settings
+                            values,
+                            shifted(tallies, used),
+                            voxels,
+                            ahead,
+                            head,
+                            columns,
+                            first,
+                            count,
+                            settings,
                         )
                     for unfilled in range(row_count * head.line_taps, size):
                         for lane in range(used, used + count * channels):

@@ -58,6 +58,14 @@ def list_prefetches(
     return 1 + (taps - 1) * head.rows_adjoin
 
 
+def outputs_per_prefetch(line: Line) -> int:
+    """For kernels with a window in each lane. A whole row's prefetches at once would overrun the queue.
+
+    Unless windows tile the line, LLVM ends each loop over them in scalar steps, so there are few such loops.
+    """
+    return -(-(64 if line.stride in (1, line.kernel) else 512) // line.channels)
+
+
 def prefetcher(element_bytes: int) -> Helper:
     """Processors guess poorly at rows that are read side by side, so kernels ask for the next ones themselves."""
     per_line = max(CACHE_LINE // element_bytes, 1)

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from poolcli.kernels.jit.rows import leading_arguments, line_walker, list_rows, prefetcher
+from poolcli.kernels.jit.rows import (
+    leading_arguments,
+    line_walker,
+    list_rows,
+    outputs_per_prefetch,
+    prefetcher,
+)
 from poolcli.kernels.jit.tools import Built, Pointer, either, helper, record, scalar, shifted
 from poolcli.kernels.jit.voxels import reading
 from poolcli.kernels.specs import Entry, Header, WinnerSpec
@@ -23,6 +29,7 @@ def build(spec: WinnerSpec) -> Built:
         scalar(spec.index_type),
     )
     prefetch_run, pace = prefetcher(np.dtype(spec.reader.dtype).itemsize), stride * channels
+    chunk = outputs_per_prefetch(spec.line)
     inner_range, real_taps = line_walker(spec.line)
 
     @helper
@@ -52,7 +59,10 @@ def build(spec: WinnerSpec) -> Built:
     def challenge(
         best: Pointer, ranks: Pointer, places: Pointer, lane: int, voxel: Any, rank: Any, place: Any
     ) -> None:
-        """A rank under 0 means no voxel. Of equal voxels, the lower rank wins."""
+        """A rank under 0 means no voxel. Of equal voxels, the lower rank wins.
+
+        A place leaves out the lane's own offset, and so is cheap to work out for a whole vector.
+        """
         leader, held = best[lane], ranks[lane]
         wins = (rank >= 0) & ((held < 0) | beats(voxel, leader) | ((rank < held) & ~beats(leader, voxel)))
         best[lane] = either(wins, voxel, leader)
@@ -61,16 +71,15 @@ def build(spec: WinnerSpec) -> Built:
 
     @helper
     def take_inner(
-        best: Pointer, ranks: Pointer, places: Pointer, source: Pointer, start: int, count: int,
-        row_rank: int, tap_rank: int, settings: Any,
+        best: Pointer, ranks: Pointer, places: Pointer, voxels: Pointer, start: Any, count: int,
+        row_rank: Any, tap_rank: Any, settings: Any,
     ) -> None:  # fmt: skip
-        voxels = shifted(source, start)
         for output in range(count):
             for channel in range(channels):
                 at = output * stride * channels + channel
                 voxel, tap = first_best(voxels, at, kernel, dilation * channels, settings)
                 rank = either(tap < 0, tap, index(row_rank + tap * tap_rank))
-                place = index(start + at + tap * dilation * channels)
+                place = index(start + tap * dilation * channels)
                 challenge(best, ranks, places, output * channels + channel, voxel, rank, place)
 
     def credit(
@@ -97,13 +106,15 @@ def build(spec: WinnerSpec) -> Built:
                             rows[row].first + offsets[number],
                             rank_rows[row].first + row_ranks[number],
                         )
-                        prefetch_run(shifted(source, row_start + head.lookahead + first * pace), count * pace)
-                        skipped = begin * channels
-                        take_inner(
-                            shifted(best, skipped), shifted(ranks, skipped), shifted(places, skipped),
-                            source, row_start + ((first + begin) * stride - head.low) * channels, end - begin,
-                            row_rank, tap_rank, settings,
-                        )  # fmt: skip
+                        origin = row_start + (first * stride - head.low) * channels
+                        for done in range(begin, end, chunk):
+                            voxels, skipped = shifted(source, origin + done * pace), done * channels
+                            prefetch_run(shifted(voxels, head.lookahead), min(chunk, end - done) * pace)
+                            take_inner(
+                                shifted(best, skipped), shifted(ranks, skipped), shifted(places, skipped),
+                                voxels, index(origin), min(chunk, end - done),
+                                index(row_rank), index(tap_rank), settings,
+                            )  # fmt: skip
                         for edge in range(count - (end - begin)):
                             output = edge if edge < begin else edge + end - begin
                             start, taps = real_taps(head, columns, first + output)
@@ -111,18 +122,16 @@ def build(spec: WinnerSpec) -> Built:
                                 at = row_start + start * channels + channel
                                 voxel, tap = first_best(source, at, taps, step, settings)
                                 rank = either(tap < 0, tap, index(row_rank + tap * tap_rank))
+                                place = index(at + tap * step - output * pace - channel)
                                 challenge(
-                                    best,
-                                    ranks,
-                                    places,
-                                    output * channels + channel,
-                                    voxel,
-                                    rank,
-                                    index(at + tap * step),
+                                    best, ranks, places, output * channels + channel, voxel, rank, place
                                 )
-                    for lane in range(count * channels):
-                        if ranks[lane] >= 0:
-                            totals[places[lane]] += gradient[target + first * channels + lane]
+                    shares = shifted(gradient, target + first * channels)
+                    for output in range(count):
+                        for channel in range(channels):
+                            lane = output * channels + channel
+                            if ranks[lane] >= 0:
+                                totals[places[lane] + output * pace + channel] += shares[lane]
         return 0
 
     return credit, [
