@@ -116,7 +116,8 @@ def run_files(
             opened.append(Input.open(spelled, None if opened else settings.pick))
             stack.enter_context(opened[-1].source)  # type: ignore[arg-type]
         if destination:
-            room = disk.free_bytes(destination.path.parent) // 2
+            # A third to two thirds of the free disk. As a power of two, it lets a batch reuse its plans.
+            room = 2 ** (disk.free_bytes(destination.path.parent) // 3).bit_length()
             settings = replace(settings, budget=replace(settings.budget, spool_room=room))
         job = plan_job(opened, destination, order.request, settings, order.pyramid)
         if order.explain:

@@ -47,7 +47,7 @@ def plan_stages(
 ) -> list[Stage]:
     """The stages that run `step`: itself, and a copy for each end that has to be spooled."""
     target, target_port = sink
-    route = plan_route(step, [port for _, port, _ in sources], target_port, budget)
+    route = plan_route(step, tuple(port for _, port, _ in sources), target_port, budget)
 
     def copy(leg: Leg, source: Readable, destination: Writable) -> Stage:
         return Stage((source,), leg.sources, destination, leg.sink, leg.schedule)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ MAX_DEFLATE_RATIO = 1032
 GZIP_WRITING = Access(ordered=True, block_copies=2.1)
 
 _READ_BYTES = 2**18
+_HEADER_READ_BYTES = 2**12
 _LEVEL = 1
 _HEADER = GZIP_MAGIC + b"\x08\x00\x00\x00\x00\x00\x00\xff"  # No name or time, so outputs repeat.
 _LAST_EMPTY_BLOCK = b"\x03\x00"
@@ -43,11 +45,11 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise InputError(path, f"its gzip data is damaged ({error}). Copy or export it again.") from error
 
 
-def _inflating(file: BinaryIO) -> BinaryIO:
+def _inflating(file: BinaryIO, read_bytes: int = _READ_BYTES) -> BinaryIO:
     # The unbuffered reader inflates straight into the caller's array, with the GIL released.
     from isal.igzip import _GzipReader
 
-    return _GzipReader(file, _READ_BYTES)
+    return _GzipReader(file, read_bytes)
 
 
 @contextlib.contextmanager
@@ -57,10 +59,8 @@ def open_content(path: Path) -> Iterator[BinaryIO]:
         with path.open("rb") as file:
             yield file
         return
-    from isal import igzip
-
-    with _reporting_damage(path), igzip.open(path, "rb") as inflated:
-        yield inflated
+    with _reporting_damage(path), path.open("rb", buffering=0) as file:
+        yield io.BufferedReader(_inflating(file, _HEADER_READ_BYTES), _HEADER_READ_BYTES)  # type: ignore[type-var]
 
 
 class GzipSource(Source):

@@ -12,7 +12,7 @@ from poolcli.planning.ports import BYTE_COST, Port
 from poolcli.planning.step import Step
 from poolcli.planning.volume import Shape
 
-_BLOCK_COST = 80_000
+_BLOCK_COST = 600_000
 _CLUSTER_BLOCK_COST = 10_000_000
 _CACHED_BYTES = 2**20
 _FRESH_BYTE_COST = 0.3

@@ -6,6 +6,7 @@ served in bounded memory directly. Spooling that end to disk first always can.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,8 @@ from poolcli.planning.units import format_bytes
 
 # Per byte, on top of the copy itself: a spool may reach the disk, and it takes room there.
 _SPOOL_COST = 2.0
+# A route that could save less than this is not worth the time that planning it takes.
+_PLANNING_COST = 10_000_000
 
 
 class Leg(NamedTuple):
@@ -61,7 +64,8 @@ def _legs(
     return [*unpacking, (step, tuple(inner[:-1]), inner[-1]), packing]
 
 
-def plan_route(step: Step, sources: Sequence[Port], sink: Port, budget: Budget) -> Route:
+@functools.lru_cache(maxsize=8)  # The files of a batch mostly have one shape.
+def plan_route(step: Step, sources: tuple[Port, ...], sink: Port, budget: Budget) -> Route:
     ports = [*sources, sink]
     coded = sum(port.nbytes for port in ports if port.is_constrained) * CODED_BYTE_COST / budget.threads
     local = replace(budget, on_cluster=False)
@@ -69,7 +73,8 @@ def plan_route(step: Step, sources: Sequence[Port], sink: Port, budget: Budget) 
     planners_by_route = []
     for spooled in itertools.product(*[(False, True)[: 1 + port.is_constrained] for port in ports]):
         spool_bytes = sum(port.nbytes for port, spool in zip(ports, spooled, strict=True) if spool)
-        if best and (spool_bytes > budget.spool_room or coded + spool_bytes * _SPOOL_COST >= best.cost):
+        least_cost = coded + spool_bytes * _SPOOL_COST + _PLANNING_COST
+        if best and (spool_bytes > budget.spool_room or least_cost >= best.cost):
             continue
         if best and budget.on_cluster and not sink.access.ordered:
             break  # A spool is copied by the client alone, so it is a last resort.
