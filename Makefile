@@ -10,7 +10,7 @@ demo: $(VENV)/.runtime
 
 test: lint
 	$(BIN)/python -m compileall -q poolcli
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

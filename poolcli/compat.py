@@ -37,7 +37,7 @@ def _per_axis(given: Any, name: str, count: int, least: int = 1) -> tuple[int, .
     if not isinstance(given, tuple | list) or not all(isinstance(each, numbers.Integral) for each in given):
         raise ArgumentError(f"{name} takes an int or a tuple of {count} ints, not {given!r}.")
     if len(given) != count:
-        raise UsageError(f"{name} takes one int per axis, so {count}, not {len(given)}.")
+        raise UsageError(f"{name} takes {count} int{'s' * (count > 1)}, not {len(given)}.")
     return tuple(whole_number(each, name, least) for each in given)
 
 

@@ -170,7 +170,7 @@ def test_spacing_and_unit_correct_the_file():
         ("avg -k 2.5", "whole numbers"),
         ("avg -k 2 -p -1", "0 or more, not -1"),
         ("avg -k 2 -p full", "valid, same, same-lower"),
-        ("avg -k 3 2 3 -p 2", "axis 1 (y) has 14 voxels, and padding of 2"),
+        ("avg -k 3 2 3 -p 2", "Along axis 1 (y), padding of 2"),
         ("avg -k 3 3 3 -p 1 1", "--padding has 2 values for 3"),
         ("avg -k 3 -p 1 1 1 1 1", "--padding has 5 values"),
         ("avg -k 2 2 2 -s 2 2", "disagree"),

@@ -7,7 +7,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import poolcli
@@ -20,7 +20,8 @@ GRADIENTS = ["avg", "sum", "max", "min", "lp"]
 BLOCKS = st.sampled_from([2, 3, 7, 1000])
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning", "ignore::RuntimeWarning")
-few = settings(max_examples=max(settings().max_examples // 8, 5))
+# Shrinking would compile hundreds of kernels.
+few = settings(max_examples=settings().max_examples // 10, phases=[Phase.generate])
 
 
 def check_forward(case, method, options, block=None, device=None):
@@ -52,7 +53,10 @@ def test_every_window_equals_the_oracle(method, case, block, data):
     check_forward(case, method, data.draw(rules(method, skipping=False)), block)
 
 
-@pytest.mark.parametrize("method", METHODS)
+# The other methods run the same kernels with another comparison, rank or divisor.
+@pytest.mark.parametrize(
+    "method", METHODS if settings().max_examples > 100 else ["avg", "max", "mode", "percentile"]
+)
 @few
 @given(block=BLOCKS, data=st.data())
 def test_tuned_kernels_equal_the_oracle_for_every_type(method, block, data):

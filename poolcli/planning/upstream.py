@@ -22,9 +22,8 @@ def match_axes(
 ) -> tuple[list[int], tuple[str, ...]]:
     """For each axis of DZDY, that of X, which has `letters` and pools to `expected`; and any warning."""
     by_place, by_letter = list(range(upstream.ndim)), _by_letter(upstream.axes, letters)
-    if by_letter in (None, by_place):
+    if not by_letter or by_letter == by_place:
         return by_place, ()
-    assert by_letter
     if not (upstream.axes_assumed or letters_assumed):
         return by_letter, ()
     fits_by_letter = upstream.shape == tuple(expected[axis] for axis in by_letter)
