@@ -19,7 +19,6 @@ from poolcli.kernels.cuda.program import Launch
 from poolcli.kernels.cuda.specs import THREADS_PER_BLOCK, KernelSpec
 
 _LEAST_DRIVER = 13000
-_PARAMETER_BUFFER, _PARAMETER_BYTES, _END = 1, 2, 0
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:
@@ -138,11 +137,9 @@ class RealGpu(Gpu):
         function, pointers = self._function(launch.spec), launch.pointers
         blocks, count = -(-launch.arguments.threads // THREADS_PER_BLOCK), len(pointers)
         words = [*[0] * count, *_words(launch.arguments)]
-        # One buffer of parameters, followed by its size, spares the driver a pointer to each.
-        size = 8 * len(words)
-        values = (ctypes.c_int64 * (len(words) + 1))(*words, size)
+        values = (ctypes.c_int64 * len(words))(*words)
         first = ctypes.addressof(values)
-        table = (ctypes.c_void_p * 5)(_PARAMETER_BUFFER, first, _PARAMETER_BYTES, first + size, _END)
+        table = (ctypes.c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
         set_pointers = struct.Struct(f"{count}q").pack_into
         lock = threading.Lock()  # The driver has copied the values by the time it returns.
 
@@ -150,7 +147,7 @@ class RealGpu(Gpu):
             with lock:
                 set_pointers(values, 0, *[addresses[buffer] + start for buffer, start in pointers])
                 returned = driver.cuLaunchKernel(
-                    function, blocks, 1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, None, ctypes.addressof(table)
+                    function, blocks, 1, 1, THREADS_PER_BLOCK, 1, 1, 0, stream, ctypes.addressof(table), 0
                 )
             if returned[0]:
                 _checked(returned)
