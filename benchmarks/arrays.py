@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 import poolcli
 from benchmarks import array_peers, volumes
 from benchmarks.array_peers import Case
-from benchmarks.timing import CORES, OURS, Table, milliseconds, race_calls, verdict
+from benchmarks.timing import CORES, OURS, Table, milliseconds, race_calls, seconds_of, verdict
 
 TWO, ONE, SMALL = (2, 2, 2), (1, 1, 1), (128, 256, 256)
 CASES = [
@@ -151,11 +152,12 @@ def scaling(folder: Path) -> dict[str, Table]:
     x = volumes.scan(SMALL, "float32")
 
     def compare(label: str, method: str, first: dict, second: dict, holds: object) -> None:
-        calls = {
-            str(options): lambda options=options: poolcli.pool(x, method, **options)
-            for options in (first, second)
-        }
-        one, other = race_calls(calls, 25).values()
+        # The best time of two threads needs both cores undisturbed at once, so medians are fairer here.
+        pairs = [
+            [seconds_of(partial(poolcli.pool, x, method, **options)) for options in (first, second)]
+            for _ in range(60)
+        ]
+        one, other = np.median(pairs, axis=0)
         times = f"{milliseconds(one)} and {milliseconds(other)}"
         table.rows.append([label, times, f"{one / other:.2f}", verdict(holds(one / other))])
 

@@ -104,7 +104,10 @@ def _nifti_contenders(source: Path) -> dict[str, Command]:
 def files(folder: Path) -> dict[str, Table]:
     table = Table(HEADER, [])
     source = volumes.write(folder / "in.nii", GIB, "int16")
-    table.rows.append(_row("1 GiB int16 `.nii`", _contest(folder, ".nii", _nifti_contenders(source)), 4))
+    usages = _contest(folder, ".nii", _nifti_contenders(source))
+    table.rows.append(_row("1 GiB int16 `.nii`", usages, 4))
+    ready_made = {name: usage for name, usage in usages.items() if "tinybrain" not in name}
+    table.rows.append(_row("The same `.nii`, beside ready-made tools only", ready_made, 4))
     source.unlink()
 
     source = volumes.write(folder / "in.tif", GIB, "uint16")
