@@ -42,7 +42,7 @@ def _load(path: Path) -> np.ndarray:
     return np.stack([_load(each) for each in sorted(path.iterdir())[::40]])
 
 
-def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds: int = 5) -> dict[str, Usage]:
+def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds: int = 7) -> dict[str, Usage]:
     """Each contender's best time and its peak memory. Outputs stay as `folder / NAME + suffix`."""
     outputs = {name: folder / f"{name.replace(' ', '')}{suffix}" for name in commands}
     peaks = {}
@@ -194,7 +194,7 @@ def batches(folder: Path) -> dict[str, Table]:
             output,
         ],
     }
-    usages = _contest(folder, "", contenders, 3)
+    usages = _contest(folder, "", contenders)
     large = run(ours(many)(folder / "many"))
     same = verdict(large.peak_bytes <= 1.1 * usages[OURS].peak_bytes)
     return {
