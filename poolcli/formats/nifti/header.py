@@ -135,7 +135,7 @@ def _drop_broken_forms(header: Nifti1Header, warnings: list[str]) -> None:
         code = int(header[f"{name}_code"])
         try:
             matrix = form(header)
-            usable = np.isfinite(matrix).all() and matrix[:3, :spatial].any(axis=0).all()
+            usable = bool(np.isfinite(matrix).all() and matrix[:3, :spatial].any(axis=0).all())
         except (ValueError, HeaderDataError):
             usable = False
         if code and not (usable and code in _FORM_CODES):
