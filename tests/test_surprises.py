@@ -10,8 +10,10 @@ import pytest
 import tifffile
 
 import poolcli
+from poolcli.planning.plan import plan_pooling
+from poolcli.planning.request import make_request
 from tests.command import EXECUTABLE, invoke, report, spawn
-from tests.formats.harness import ramp, save_nifti
+from tests.formats.harness import describe, ramp, save_nifti
 
 HALVE = ("max", "--factor", 2)
 
@@ -118,3 +120,10 @@ def test_a_preset_that_passes_over_spatial_axes():
 def test_the_wrong_kind_of_argument(function, arguments, advice):
     with pytest.raises(poolcli.PoolError, match=advice):
         getattr(poolcli, function)(*arguments, factor=2)
+
+
+@pytest.mark.parametrize(("kernel", "names"), [("c=3", ()), ("c=1,x=3", ("a", "b", "c"))])
+def test_channels_that_are_mixed_in_place_lose_their_names(kernel, names):
+    volume = describe(ramp(3, 8, 10), "cyx", channel_names=("a", "b", "c"))
+    output = plan_pooling(volume, make_request("avg", kernel=kernel, padding="same")).output
+    assert (output.shape, output.channel_names) == (volume.shape, names)

@@ -109,6 +109,9 @@ def _pooled_volume(volume: Volume, windows: tuple[PoolingWindow, ...]) -> Volume
         replace(placement, pooled=not window.is_identity)
         for placement, window in zip(moved.geometry.placements, windows, strict=True)
     )
+    # A padded window of stride 1 leaves the grid as it is, so `resampled` cannot see that it mixes channels.
+    if (channel := volume.axis("c")) is not None and not windows[channel].is_identity:
+        moved = replace(moved, colour=False, channel_names=())
     return replace(moved, geometry=replace(moved.geometry, placements=placements))
 
 
