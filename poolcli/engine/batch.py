@@ -74,7 +74,8 @@ def name_outputs(inputs: Sequence[str], folder: str, template: str, order: Order
         ) from None
     if "suffix" not in fields:
         order.destination(example)
-    registry.output_format(registry.split_dataset(example)[0])
+    else:  # Each input brings its own format, so only the form of the name can be checked.
+        registry.output_format(registry.split_dataset(example)[0])
     tasks = [
         Task(spelled, os.path.join(folder, _output_name(template, spelled).lstrip("/"))) for spelled in inputs
     ]
@@ -117,14 +118,15 @@ def _refuse_inputs(tasks: Sequence[Task], order: Order) -> None:
     has_folders = any(map(os.path.isdir, outputs.values()))
     for task in tasks if outputs else ():
         drawn_on = _files_of(task.input, order.settings.pick) if order.settings.force else ()
-        for source in {*_halves(task.input), *drawn_on}:
+        named = _halves(task.input)
+        for source in {*named, *drawn_on}:
             if (found := guards.identity(source)) is None:
                 continue
             above = guards.folders_above(source) if has_folders else ()
             relations = [("is", outputs.get(found)), *(("holds", outputs.get(each)) for each in above)]
-            if (inside := holders.get(found)) and inside.name.lower().endswith((".tif", ".tiff")):
+            if (inside := holders.get(found)) and guards.could_be_slice(inside):
                 relations.append(("is a slice of", inside))
-            part = "" if source in _halves(task.input) else "part of "
+            part = "" if source in named else "part of "
             for relation, output in relations:
                 if output:
                     raise OutputError(

@@ -44,6 +44,10 @@ def folders_above(path: Path) -> set[Identity]:
     return {found for folder in folders if (found := identity(folder))}
 
 
+def could_be_slice(path: Path) -> bool:
+    return path.name.lower().endswith((".tif", ".tiff"))
+
+
 def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     known = {source: found for source in inputs if (found := identity(source))}
     stores = [source for source in known if _is_store(source)]
@@ -56,8 +60,7 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                     output,
                     f"it {relation} the input {source}, which is never overwritten. Choose another name.",
                 )
-        is_slice = output.name.lower().endswith((".tif", ".tiff")) and not own
-        if is_slice and identity(output.parent) in known.values():
+        if not own and could_be_slice(output) and identity(output.parent) in known.values():
             raise OutputError(output, "it would become a slice of its input. Write it to another folder.")
         for store in stores:
             if known[store] in folders_above(output):

@@ -51,6 +51,9 @@ class TiledStep(Step):
     def _reach(self, axis: int, outputs: int) -> int:
         return max(reaches[axis].span(outputs) for reaches in self.reaches if reaches)
 
+    def _input_voxels(self, tile: Shape) -> int:
+        return math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
+
     def halved(self, tile: Shape) -> Shape | None:
         """`tile` cut in two where that repeats the least input and keeps rows long; None if it cannot be."""
 
@@ -75,8 +78,7 @@ class TiledStep(Step):
         """`copied_bytes`: those of an input voxel, if kernels cannot walk the input where it lies."""
 
         def cost(tile: Shape) -> int:
-            copy = copied_bytes * math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
-            return self._tile_cost(tile) + copy
+            return self._tile_cost(tile) + copied_bytes * self._input_voxels(tile)
 
         if (block, copied_bytes) not in self._tiles:
             tile = block
@@ -90,7 +92,7 @@ class TiledStep(Step):
     def share(self, threads: int) -> Shape:
         tile, whole = self.tile_for(self.shape), math.prod(self.shape)
         while threads > 1 and math.prod(tile) * threads * _SHARES_PER_THREAD > whole:
-            voxels = math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
+            voxels = self._input_voxels(tile)
             if (
                 max(voxels, math.prod(tile)) < 2 * _LEAST_SHARED_VOXELS
                 or (smaller := self.halved(tile)) is None
