@@ -14,7 +14,7 @@ from pathlib import Path
 import zarr
 
 from benchmarks.timing import Table, verdict
-from tests.loopback import Loopback
+from tests.run.loopback import Loopback
 
 PLANES = {"small": 128, "large": 1024}
 OPTIONS = {"factor": 2, "memory": "4M", "chunks": "16,32,32", "threads": 1, "force": True}
@@ -23,7 +23,7 @@ OPTIONS = {"factor": 2, "memory": "4M", "chunks": "16,32,32", "threads": 1, "for
 _CLIENT = """
 import json, re, sys, time
 import poolcli
-from poolcli.engine.journal import NoJournal
+from poolcli.run.journal import NoJournal
 
 blocks = 0
 def count(self, stage, block):

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from poolcli.cli.commands import poolcli
-from poolcli.planning.methods import METHODS
+from poolcli.model.methods import METHODS
 
 PAGE = Path(__file__).with_name("commands.md")
 INTRODUCTION = """\

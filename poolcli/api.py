@@ -8,16 +8,16 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from poolcli.engine.arrays import host_array, run_on_arrays
-from poolcli.engine.devices import choose_device
-from poolcli.engine.files import Order, explain_shape, run_files
-from poolcli.engine.report import Report
-from poolcli.engine.threads import choose_threads
 from poolcli.errors import PoolWarning
-from poolcli.planning.plan import plan_gradient, plan_pooling
-from poolcli.planning.request import make_request
-from poolcli.planning.units import parse_bytes
-from poolcli.planning.values import ArgumentError, parse_shape
+from poolcli.model.units import parse_bytes
+from poolcli.plan.plan import plan_gradient, plan_pooling
+from poolcli.plan.request import make_request
+from poolcli.plan.values import ArgumentError, parse_shape
+from poolcli.run.arrays import host_array, run_on_arrays
+from poolcli.run.devices import choose_device
+from poolcli.run.files import Order, explain_shape, run_files
+from poolcli.run.report import Report
+from poolcli.run.threads import choose_threads
 
 if TYPE_CHECKING:
     from poolcli.keywords import ArrayOptions, FileOptions, PathLike, PyramidOptions
@@ -110,7 +110,7 @@ def _on_files(source: PathLike, output: PathLike, order: Order) -> Report:
 @functools.cache
 def _gpu_runner() -> Callable[..., tuple[Any, tuple[str, ...]]]:
     """Imported on first use, so that a CPU run loads nothing of CUDA, and only once, since calls are short."""
-    from poolcli.engine.device_arrays import run_on_device_arrays
+    from poolcli.run.device_arrays import run_on_device_arrays
 
     return run_on_device_arrays
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from poolcli import api
 from poolcli.errors import DataError, UsageError
-from poolcli.planning.plan import plan_pooling
-from poolcli.planning.request import choice, make_request
-from poolcli.planning.values import ArgumentError, parse_shape, whole_number
-from poolcli.planning.volume import Volume
+from poolcli.model.volume import Volume
+from poolcli.plan.plan import plan_pooling
+from poolcli.plan.request import choice, make_request
+from poolcli.plan.values import ArgumentError, parse_shape, whole_number
 
 __all__ = ["AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "vl_nnpool"]
 

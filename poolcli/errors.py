@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 
 class PoolError(Exception):
@@ -59,3 +61,41 @@ def missing_extra(feature: str, extra: str) -> ResourceError:
 def one_line(text: str) -> str:
     """A library's message, cut to fit in one of ours."""
     return " ".join(text.split())[:300]
+
+
+def damaged(path: str | os.PathLike[str], cause: str) -> InputError:
+    return InputError(path, f"it is damaged or unsupported ({cause}). Copy or export it again.")
+
+
+@contextlib.contextmanager
+def damaged_on(path: str | os.PathLike[str], *kinds: type[Exception]) -> Iterator[None]:
+    """Round a library's call: the errors by which it rejects a file. Any other error is a bug of ours."""
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, PoolError) or (isinstance(error, OSError) and error.errno):
+            raise
+        raise damaged(path, one_line(str(error)) or type(error).__name__) from error
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the system's refusal to read into an InputError."""
+    try:
+        yield
+    except OSError as error:
+        if not error.errno:
+            raise
+        raise InputError(error.filename or path, f"cannot read it: {os.strerror(error.errno)}.") from error
+
+
+@contextlib.contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn a failed write into an OutputError that names the output, not its temporary file."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else one_line(str(error))
+        raise OutputError(
+            path, f"cannot write it: {cause}. Check the folder's free space and permissions."
+        ) from error

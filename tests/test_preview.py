@@ -10,10 +10,10 @@ import tifffile
 from PIL import Image
 from scipy import ndimage
 
-from poolcli.engine.sampling import read_samples
 from poolcli.formats.base import Source
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Volume
+from poolcli.formats.sampling import read_samples
+from poolcli.model.access import Access
+from poolcli.model.volume import Volume
 from tests.command import invoke
 
 

@@ -10,8 +10,8 @@ import pytest
 import tifffile
 
 import poolcli
-from poolcli.planning.plan import plan_pooling
-from poolcli.planning.request import make_request
+from poolcli.plan.plan import plan_pooling
+from poolcli.plan.request import make_request
 from tests.command import EXECUTABLE, invoke, report, spawn
 from tests.formats.harness import describe, ramp, save_nifti
 

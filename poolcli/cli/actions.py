@@ -12,13 +12,12 @@ import click
 
 from poolcli.cli.output import Printer
 from poolcli.cli.progress import progress_bar
-from poolcli.engine import batch
-from poolcli.engine.files import Order, describe_file, explain_shape, run_files
-from poolcli.engine.report import Report
-from poolcli.engine.settings import choose_pick
-from poolcli.errors import PoolError, UsageError
-from poolcli.formats import registry
-from poolcli.planning.values import parse_shape
+from poolcli.errors import PoolError, UsageError, reading
+from poolcli.plan.values import parse_shape
+from poolcli.run import batch
+from poolcli.run.files import Order, describe_file, explain_shape, run_files
+from poolcli.run.report import Report
+from poolcli.run.settings import choose_pick
 
 INTERRUPTED = 130
 
@@ -113,7 +112,7 @@ class _Invocation:
     def _listed(self) -> list[str]:
         if self.from_list is None:
             return []
-        with registry.reading(Path(self.from_list)):
+        with reading(Path(self.from_list)):
             content = sys.stdin.buffer.read() if self.from_list == "-" else Path(self.from_list).read_bytes()
         return batch.parse_path_list(content)
 

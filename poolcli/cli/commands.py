@@ -11,8 +11,8 @@ import click
 from poolcli._version import __version__
 from poolcli.cli import actions, options
 from poolcli.cli.parsing import Command, Group
-from poolcli.planning.methods import METHODS, Method
-from poolcli.planning.pyramid import PYRAMID_METHODS
+from poolcli.model.methods import METHODS, Method
+from poolcli.plan.pyramid import PYRAMID_METHODS
 
 _SHARED = [*options.AXES, *options.VALUES, *options.PICK, *options.OUTPUT]
 _POOLING = [*options.WINDOW, *_SHARED, *options.BATCH, *options.RESOURCES, options.SHAPE, *options.REPORTS]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import click
 
 from poolcli.cli.parsing import option
-from poolcli.engine.devices import DEVICES
-from poolcli.engine.settings import CODECS, DEFAULT_MEMORY, NGFF_VERSIONS
-from poolcli.planning.request import PRESETS
-from poolcli.planning.units import LENGTH_UNITS
+from poolcli.model.units import LENGTH_UNITS
+from poolcli.plan.request import PRESETS
+from poolcli.run.devices import DEVICES
+from poolcli.run.settings import CODECS, DEFAULT_MEMORY, NGFF_VERSIONS
 
 
 def _choice(words: Sequence[str]) -> click.Choice[str]:

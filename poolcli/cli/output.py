@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from poolcli.engine.report import Report, describe_volume
-from poolcli.planning.units import format_bytes
+from poolcli.model.units import format_bytes
+from poolcli.run.report import Report, describe_volume
 
 Rows = Sequence[Sequence[str]]
 

@@ -12,7 +12,7 @@ _CONTINUATION = re.compile(rf"([a-z]=)?{_NUMBER.pattern}(:\d+)?,?", re.IGNORECAS
 
 
 class ListOption(click.Option):
-    """Its value is the text of the whole list; poolcli.planning parses it, as it does for Python callers."""
+    """Its value is the text of the whole list; poolcli.plan parses it, as it does for Python callers."""
 
 
 class Group(click.Group):

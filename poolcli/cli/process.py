@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from poolcli.cli.actions import INTERRUPTED
 from poolcli.cli.commands import poolcli
-from poolcli.engine.threads import interrupted
+from poolcli.run.threads import interrupted
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from poolcli.cli.output import Printer
-from poolcli.planning.units import format_bytes
+from poolcli.model.units import format_bytes
 
 _DELAY_SECONDS = 0.25
 

@@ -6,15 +6,15 @@ A format is a module, listed in `registry.py`, with the three functions of `Form
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Shape, Volume
 
 MAX_METADATA_BYTES = 256 * 2**20
 
@@ -33,12 +33,20 @@ class Source(ABC):
     volume: Volume
     access: Access = Access()
     files: tuple[Path, ...] = ()
-    """Every file or folder that voxels or metadata come from, so that none is ever overwritten."""
+    """Every file or folder that voxels or metadata come from, with links unresolved, as the input names it.
+
+    None is ever overwritten, and a file outside the input's folder is refused without --follow-links.
+    """
     name: str | None = None
     """The dataset or series that was picked, where the format has them."""
     compression: str | None = None
     """The lossless codec, as the same format's `plan_output` understands it."""
     warnings: tuple[str, ...] = ()
+    """Doubts about how the file was read. Metadata that was seen and not used goes in `Volume.entries`."""
+
+    def watched_files(self) -> Iterator[Path]:
+        """Each file whose change would change what is read."""
+        return (path for path in self.files if not path.is_dir())
 
     @abstractmethod
     def read(self, region: Region, out: np.ndarray) -> None:
@@ -83,7 +91,10 @@ class Layout:
     """A format's answer to "can you hold this?": how the output will be written. It is picklable."""
 
     volume: Volume
-    """The output as it will be stored: axes moved, type widened, unit converted."""
+    """The output as it will be stored: axes moved, type widened, unit converted.
+
+    A format that cannot hold the volume's scaling leaves it out here, and is asked again with scaled values.
+    """
     moved_from: tuple[int | None, ...]
     """For each shown axis of `volume`, the axis that it was given as; None for an added one of length 1.
 
@@ -94,8 +105,11 @@ class Layout:
     access: Access = Access()  # noqa: RUF009
     compressed: bool = False
     warnings: tuple[str, ...] = ()
+    """For what the user should know besides lost metadata, such as a value that had to be made up."""
     details: Any = None
     """Whatever the format's `create_sink` needs."""
+    kept: frozenset[str] = frozenset()
+    """The facts and entries that the output holds. The rest of `Volume.metadata` is reported as dropped."""
 
 
 class Sink(ABC):
@@ -147,3 +161,6 @@ class StoreModule(FormatModule, Protocol):
 
     def open_level(self, layout: Layout, path: Path) -> Source:
         """Read a level back, whether or not the store is finished."""
+
+    def stored_bytes(self, layout: Layout, path: Path, region: Region) -> int:
+        """The size of the chunks that hold `region`, by which a resumed run tells that some are gone."""

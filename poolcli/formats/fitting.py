@@ -9,8 +9,8 @@ import numpy as np
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Target
-from poolcli.planning.geometry import Placement
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import Placement
+from poolcli.model.volume import Volume
 
 MovedFrom = tuple[int | None, ...]
 

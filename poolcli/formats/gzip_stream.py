@@ -14,8 +14,8 @@ import numpy as np
 from poolcli.errors import InputError
 from poolcli.formats.base import Sink, Source
 from poolcli.formats.raw import RawSink, RawSource, byte_view, runs, truncated
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Volume
 
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_DEFLATE_RATIO = 1032

@@ -24,10 +24,10 @@ from poolcli.formats.fitting import (
 )
 from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink, GzipSource, is_gzipped, open_content
 from poolcli.formats.raw import RawSink, RawSource, truncated
-from poolcli.planning.access import Access
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.units import convert_time
-from poolcli.planning.volume import Shape, Volume
+from poolcli.model.access import Access
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.units import convert_time
+from poolcli.model.volume import Shape, Volume
 
 _TYPES = ("uint8", "int16", "uint16", "int32", "float32")
 _LABEL_INTENT = 1

@@ -12,8 +12,8 @@ from poolcli.errors import InputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import gzip_by_suffix, unchunked_warnings
 from poolcli.formats.gzip_stream import GZIP_WRITING, create_voxels, open_content, open_voxels
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Volume
 
 _MAX_HEADER_BYTES = 2**20
 

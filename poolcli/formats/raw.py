@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +12,8 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import Sink, Source
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.model.volume import Region, Shape, Volume
+from poolcli.storage.local import read_into, write_at
 
 
 def byte_view(block: np.ndarray) -> memoryview:
@@ -47,18 +47,8 @@ def read_region(
     starts, length = runs(shape, region, out.itemsize)
     view = byte_view(out)
     for position, start in zip(range(0, len(view), length), starts, strict=True):
-        done = 0
-        while done < length:
-            count = os.preadv(descriptor, [view[position + done : position + length]], offset + start + done)
-            if count == 0:
-                raise truncated(path, "it ends inside the voxel data")
-            done += count
-
-
-def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
-    done = os.pwrite(descriptor, data, offset)
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:], offset + done)
+        if read_into(descriptor, view[position : position + length], offset + start) < length:
+            raise truncated(path, "it ends inside the voxel data")
 
 
 class RawSource(Source):

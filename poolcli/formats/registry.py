@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from poolcli.errors import InputError, OutputError, PoolError, UsageError, missing_extra, one_line
+from poolcli.errors import InputError, UsageError, missing_extra, reading
 from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
 from poolcli.formats.gzip_stream import open_content
 
@@ -59,9 +57,10 @@ FORMATS = (
     Format(
         "tiff",
         "tiff",
-        (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".ome.btf", ".tf8", ".lsm"),
+        (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".ome.btf", ".tf8", ".lsm", ".svs"),
         tuple((0, start) for start in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
         picked_by="series",
+        keeps_scaling=True,
     ),
     Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),), needs_every_size=True),
     Format(
@@ -80,6 +79,7 @@ FORMATS = (
         needs_every_size=True,
         picked_by="dataset",
         names_output=True,
+        keeps_scaling=True,
     ),
     Format(
         "nifti",
@@ -92,7 +92,19 @@ FORMATS = (
     Format(
         "mrc",
         "mrc",
-        (".mrc", ".map", ".ccp4", ".mrcs", ".rec", ".st", ".ali", ".mrc.gz", ".map.gz"),
+        (
+            ".mrc",
+            ".map",
+            ".ccp4",
+            ".mrcs",
+            ".rec",
+            ".st",
+            ".ali",
+            ".mrc.gz",
+            ".map.gz",
+            ".mrc.bz2",
+            ".map.bz2",
+        ),
         ((208, b"MAP "),),
         needs_every_size=True,
     ),
@@ -164,36 +176,6 @@ def input_format(path: Path) -> Format:
     if not found:
         raise InputError(path, f"its format is not one of {', '.join(BY_NAME)}. Convert it first.")
     return found[0]
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn whatever a library raises on a bad file into an InputError that names it."""
-    try:
-        yield
-    except PoolError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise InputError(
-                error.filename or path, f"cannot read it: {os.strerror(error.errno)}."
-            ) from error
-        cause = one_line(str(error)) or type(error).__name__
-        raise InputError(path, f"it is damaged or unsupported ({cause}). Copy or export it again.") from error
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failed write into an OutputError that names the output, not its temporary file."""
-    try:
-        yield
-    except PoolError:
-        raise
-    except Exception as error:
-        known = isinstance(error, OSError) and error.errno and os.strerror(error.errno)
-        cause = known or one_line(str(error)) or type(error).__name__
-        advice = "Check the folder's free space and permissions."
-        raise OutputError(path, f"cannot write it: {cause}. {advice}") from error
 
 
 def open_input(path: Path, pick: str | None = None) -> tuple[Format, Source]:

@@ -15,12 +15,13 @@ import numpy as np
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import move_axes
-from poolcli.formats.raw import byte_view, runs, write_at
+from poolcli.formats.raw import byte_view, runs
 from poolcli.formats.tiff import layout as tiff_layout
 from poolcli.formats.tiff.descriptions import calibration_notes
 from poolcli.formats.tiff.sink import Coded, SegmentTable
 from poolcli.formats.tiff.storage import START_BYTES, Storage
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.volume import Region, Volume
+from poolcli.storage.local import write_at
 
 _MIN_DIGITS = 4
 
@@ -80,7 +81,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         warnings.append("A folder of slices cannot hold the channels' names. Write .tif to keep them.")
 
     one = move_axes(volume, tuple(range(1, volume.ndim)), page, fortran=False)
-    one = replace(one, channel_names=() if letter == "c" else one.channel_names)
+    one = replace(one, channels=() if letter == "c" else one.channels)
     axes = page.upper().replace("C", "S")
     calibration = calibration_notes(volume)
     imagej = bool(calibration or one.placement("x").spacing) and tiff_layout.fits_imagej(one, axes)

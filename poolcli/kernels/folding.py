@@ -14,10 +14,10 @@ from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import Reader, Reduction, WindowSpec
 from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, is_small
 from poolcli.kernels.visiting import Visitor
-from poolcli.planning.methods import integer_range
-from poolcli.planning.operation import Voxels
-from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import Sliding, Window, parts
+from poolcli.model.methods import integer_range
+from poolcli.model.operation import Encoding
+from poolcli.model.volume import Region, Shape
+from poolcli.model.window import Sliding, Window, parts
 
 Kind = Literal["largest", "smallest", "mean", "sum", "norm"]
 
@@ -87,7 +87,7 @@ class Folder:
     def __init__(
         self,
         windows: tuple[Window, ...],
-        voxels: Voxels,
+        voxels: Encoding,
         kind: Kind,
         result: np.dtype,
         *,

@@ -11,10 +11,10 @@ import numpy as np
 from poolcli.kernels.folding import Folder, Kind
 from poolcli.kernels.selecting import NetworkSelector, SortingSelector, selector
 from poolcli.kernels.tiling import TiledStep
-from poolcli.planning.operation import Operation, Voxels
-from poolcli.planning.step import Step
-from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import Sliding
+from poolcli.model.operation import Encoding, Operation
+from poolcli.model.step import Step
+from poolcli.model.volume import Region, Shape
+from poolcli.model.window import Sliding
 
 _SUMS: dict[str, Kind] = {"avg": "mean", "sum": "sum", "lp": "norm"}
 
@@ -30,7 +30,7 @@ class PoolingStep(TiledStep):
         else:
             self.runner = Folder(
                 operation.windows,
-                operation.voxels,
+                operation.encoding,
                 _SUMS.get(operation.method.name) or ("largest" if operation.takes_largest else "smallest"),
                 self.kernel_type,
                 largest_divisor=operation.largest_divisor,
@@ -62,13 +62,13 @@ class ComplexStep(Step):
     """Pools complex voxels as two channels of floats."""
 
     def __init__(self, operation: Operation) -> None:
-        self._voxels = voxels = operation.voxels
+        self._voxels = voxels = operation.encoding
         self._prepares = bool(voxels.scaling) or voxels.omit_nan
         self._pairs = PoolingStep(
             replace(
                 operation,
                 windows=(*operation.windows, Sliding.identity(2)),
-                voxels=Voxels(
+                encoding=Encoding(
                     _part_type(voxels.value_type if self._prepares else voxels.dtype), None, voxels.omit_nan
                 ),
                 result_type=_part_type(operation.result_type),

@@ -16,11 +16,11 @@ from poolcli.kernels.specs import WindowSpec, WinnerSpec
 from poolcli.kernels.tables import Arrangement, dense_pitches, pitches, tables_for
 from poolcli.kernels.tiling import TiledStep
 from poolcli.kernels.visiting import Visitor
-from poolcli.planning.backward import Surroundings, transposed
-from poolcli.planning.grid import relative
-from poolcli.planning.operation import Operation, Voxels
-from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import Reach, Sliding, Window, input_region, parts
+from poolcli.model.grid import relative
+from poolcli.model.operation import Encoding, Operation
+from poolcli.model.transposed import Surroundings, transposed
+from poolcli.model.volume import Region, Shape
+from poolcli.model.window import Reach, Sliding, Window, input_region, parts
 
 _FLOAT64 = np.dtype("float64")
 _WINNER_LANES = 512
@@ -72,7 +72,7 @@ class SpreadStep(_GradientStep):
     """For avg and sum: the gradient is itself a sum, over the transposed windows."""
 
     def __init__(self, operation: Operation) -> None:
-        super().__init__(operation, needs_input=operation.voxels.skips)
+        super().__init__(operation, needs_input=operation.encoding.skips)
         self._line = Arrangement.of(operation.windows).axis
         self._spreading = self._holders
         window = operation.windows[self._line]
@@ -83,9 +83,9 @@ class SpreadStep(_GradientStep):
                 window.length + window.low, window.length, window.kernel, 1, window.dilation, low
             )
             self._spreading = (*self._holders[: self._line], stuffed, *self._holders[self._line + 1 :])
-        self._spread = Folder(self._spreading, Voxels(_FLOAT64), "sum", self.kernel_type)
-        self._count = Folder(operation.windows, Voxels(np.dtype(bool)), "sum", _FLOAT64)
-        self.whole_axes = max(self._spread.whole_axes, self._count.whole_axes * operation.voxels.skips)
+        self._spread = Folder(self._spreading, Encoding(_FLOAT64), "sum", self.kernel_type)
+        self._count = Folder(operation.windows, Encoding(np.dtype(bool)), "sum", _FLOAT64)
+        self.whole_axes = max(self._spread.whole_axes, self._count.whole_axes * operation.encoding.skips)
         self.dense_from = self._spread.dense_from
 
     def working_bytes(self, tile: Shape) -> int:
@@ -95,7 +95,7 @@ class SpreadStep(_GradientStep):
             + 24 * math.prod(windows)
             + 8 * math.prod(_spans(self._spreading, tile))
         )
-        if self._operation.voxels.skips:
+        if self._operation.encoding.skips:
             working += 3 * math.prod(_spans(self._surroundings, tile)) + self._count.scratch_bytes(windows)
         return working
 
@@ -106,7 +106,7 @@ class SpreadStep(_GradientStep):
         operation = self._operation
         windows, held, own = self._regions(region)
         gradient = self._gradient(inputs[-1], _FLOAT64)
-        counted = self._counted(inputs[0]) if operation.voxels.skips else None
+        counted = self._counted(inputs[0]) if operation.encoding.skips else None
         if operation.method.divides:
             real, weight = _window_sizes(parts(operation.windows, windows), operation.count_pad)
             if counted is not None:
@@ -134,7 +134,7 @@ class SpreadStep(_GradientStep):
         return stuffed
 
     def _counted(self, stored: np.ndarray) -> np.ndarray:
-        voxels = self._operation.voxels
+        voxels = self._operation.encoding
         counted = stored == stored if voxels.omit_nan else np.ones(stored.shape, bool)
         return counted if voxels.ignore is None else counted & (stored != stored.dtype.type(voxels.ignore))
 
@@ -163,7 +163,7 @@ class _ScatterStep(_GradientStep):
 
     def __init__(self, operation: Operation, arrangement: Arrangement) -> None:
         super().__init__(operation, needs_input=True)
-        self._launch = Launcher(operation.voxels, operation.power)
+        self._launch = Launcher(operation.encoding, operation.power)
         self._arrangement = arrangement
         self.whole_axes = arrangement.channel_axes
         self.dense_from = len(self.shape)
@@ -174,7 +174,7 @@ class _ScatterStep(_GradientStep):
     ) -> None: ...
 
     def working_bytes(self, tile: Shape) -> int:
-        voxel_bytes = self._total_type.itemsize + self._operation.voxels.dtype.itemsize
+        voxel_bytes = self._total_type.itemsize + self._operation.encoding.dtype.itemsize
         gradient_bytes = math.prod(_spans(self._holders, tile)) * self._gradient_type.itemsize
         return math.prod(_spans(self._surroundings, tile)) * voxel_bytes + gradient_bytes
 
@@ -254,7 +254,7 @@ class WinnerStep(_ScatterStep):
             tables,
             source,
             gradient,
-            item_bytes=(self._operation.voxels.dtype.itemsize, self._gradient_type.itemsize),
+            item_bytes=(self._operation.encoding.dtype.itemsize, self._gradient_type.itemsize),
             dense_from=arrangement.axis,
             extras=(*ranks.arrays[:3], tap_rank),
             twin=totals,

@@ -9,8 +9,8 @@ import numpy as np
 from poolcli.kernels.cache import kernel_for
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import Numbers, Reader, Spec
-from poolcli.planning.operation import Voxels
-from poolcli.planning.volume import Shape
+from poolcli.model.operation import Encoding
+from poolcli.model.volume import Shape
 
 
 class Described(Protocol):
@@ -48,7 +48,7 @@ def _same_layout(one: np.ndarray, other: np.ndarray) -> bool:
 class Launcher:
     """Calls kernels with one set of reading rules."""
 
-    def __init__(self, voxels: Voxels, power: float = 1.0) -> None:
+    def __init__(self, voxels: Encoding, power: float = 1.0) -> None:
         self.reader = Reader.of(voxels)
         slope, intercept = voxels.scaling or (1.0, 0.0)
         self._numbers = np.array(Numbers(slope, intercept, voxels.fill, power))

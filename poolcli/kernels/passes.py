@@ -20,8 +20,8 @@ from poolcli.kernels.specs import (
     ScanSpec,
 )
 from poolcli.kernels.tables import SHORTEST_GOOD_ROW, Arrangement, entries, is_small, pitches, tables_for
-from poolcli.planning.volume import Shape
-from poolcli.planning.window import Sliding, Window
+from poolcli.model.volume import Shape
+from poolcli.model.window import Sliding, Window
 
 _LINE_BYTES = 12 * 2**10
 _SCAN_STRIP_BYTES = 4 * 2**10

@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable
 
 from poolcli.kernels.forward import ComplexStep, PoolingStep
-from poolcli.planning.operation import Operation
-from poolcli.planning.step import Step
+from poolcli.model.operation import Operation
+from poolcli.model.step import Step
 
 
 @functools.lru_cache(maxsize=32)
 def make_step(operation: Operation) -> Step:
     if operation.upstream is None:
-        return ComplexStep(operation) if operation.voxels.dtype.kind == "c" else PoolingStep(operation)
+        return ComplexStep(operation) if operation.encoding.dtype.kind == "c" else PoolingStep(operation)
     from poolcli.kernels import gradients
 
     steps: dict[str, Callable[[Operation], Step]]

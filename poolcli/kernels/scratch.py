@@ -7,7 +7,7 @@ import threading
 
 import numpy as np
 
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 _ALIGNMENT = 64
 

@@ -12,9 +12,9 @@ from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import NAN_SEEN, NetworkSpec, WindowSpec, sorting_network
 from poolcli.kernels.tables import Arrangement, is_small, pitches, tables_for
 from poolcli.kernels.visiting import Visitor
-from poolcli.planning.operation import Operation
-from poolcli.planning.volume import Region, Shape
-from poolcli.planning.window import parts
+from poolcli.model.operation import Operation
+from poolcli.model.volume import Region, Shape
+from poolcli.model.window import parts
 
 _SLOT_BYTES = 16 * 2**10
 _MOST_UNROLLED_SLOTS = 27
@@ -43,7 +43,7 @@ class NetworkSelector:
 
     def __init__(self, operation: Operation, result: np.dtype) -> None:
         self._windows = operation.windows
-        self._launch = Launcher(operation.voxels)
+        self._launch = Launcher(operation.encoding)
         self._arrangement = Arrangement.of(operation.windows)
         self.whole_axes = self._arrangement.channel_axes
         slots, reader = _slots(operation, self._arrangement), self._launch.reader
@@ -58,7 +58,7 @@ class NetworkSelector:
         self._spec = spec
         self._ranks = np.array([0, *(operation.rank(count) for count in range(1, slots + 1))], np.int64)
         self._slots = slots
-        self._item_bytes = operation.voxels.dtype.itemsize, result.itemsize
+        self._item_bytes = operation.encoding.dtype.itemsize, result.itemsize
         self._buffers = (
             16 * slots,
             slots * spec.pitch * value_bytes,
@@ -97,7 +97,7 @@ class SortingSelector:
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
-        launch = Launcher(operation.voxels)
+        launch = Launcher(operation.encoding)
         self._value_type = launch.reader.value_type
         self._gather = Visitor(operation.windows, WindowSpec(launch.reader, "gather", _COUNT.name), launch)
         self.whole_axes = self._gather.arrangement.channel_axes
@@ -123,7 +123,7 @@ class SortingSelector:
             else self._ranks(usable)
         )
         picked = values[np.arange(len(values)), places]
-        voxels = self._operation.voxels
+        voxels = self._operation.encoding
         if voxels.ignore is not None:
             picked[counts == 0] = voxels.fill if voxels.scaling else voxels.ignore
         if picked.dtype.kind == "f":

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from poolcli.planning.operation import Voxels
+from poolcli.model.operation import Encoding
 
 SPLIT_TAPS = 5
 LONGEST_DIRECT_WINDOW = 8
@@ -24,7 +24,7 @@ class Reader(NamedTuple):
     ignores: bool
 
     @classmethod
-    def of(cls, voxels: Voxels) -> Reader:
+    def of(cls, voxels: Encoding) -> Reader:
         dtype = voxels.dtype
         return cls(
             dtype.name, not dtype.isnative, bool(voxels.scaling), voxels.omit_nan, voxels.ignore is not None

@@ -16,8 +16,8 @@ import numpy as np
 
 from poolcli.kernels.scratch import address_of
 from poolcli.kernels.specs import PLANE_FIELDS, Entry, Header, Line
-from poolcli.planning.volume import Shape
-from poolcli.planning.window import Sliding, Window
+from poolcli.model.volume import Shape
+from poolcli.model.window import Sliding, Window
 
 SHORTEST_GOOD_ROW = 64
 """Elements in a row below which the work for each row outweighs the work for its voxels."""

@@ -11,12 +11,12 @@ import numpy as np
 
 from poolcli.kernels.launch import is_dense_from
 from poolcli.kernels.scratch import scratch
-from poolcli.planning.conversion import convert_into, kernel_result_type
-from poolcli.planning.grid import relative, tiles
-from poolcli.planning.operation import Operation
-from poolcli.planning.step import Step
-from poolcli.planning.volume import Region, Shape, region_shape
-from poolcli.planning.window import input_region
+from poolcli.model.conversion import convert_into, kernel_result_type
+from poolcli.model.grid import relative, tiles
+from poolcli.model.operation import Operation
+from poolcli.model.step import Step
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
 
 TILE_BYTES = 8 * 2**20
 _MOST_TABLE_BYTES = 2**17

@@ -9,9 +9,9 @@ import numpy as np
 from poolcli.kernels.launch import Launcher
 from poolcli.kernels.specs import WindowSpec
 from poolcli.kernels.tables import Arrangement, pitches, tables_for
-from poolcli.planning.grid import relative, tiles
-from poolcli.planning.volume import Region, Shape, region_shape
-from poolcli.planning.window import Window, input_region, parts
+from poolcli.model.grid import relative, tiles
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import Window, input_region, parts
 
 _MOST_COLUMNS = 2**13
 _NO_EXTRA = np.empty(0)

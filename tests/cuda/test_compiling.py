@@ -13,9 +13,9 @@ from poolcli.kernels.cuda.driver import _words
 from poolcli.kernels.cuda.jit import compiler
 from poolcli.kernels.cuda.pieces import dense_program
 from poolcli.kernels.cuda.recipes import Recipe
-from poolcli.planning.plan import plan_gradient, plan_pooling
-from poolcli.planning.request import make_request
-from poolcli.planning.volume import Scaling, Volume
+from poolcli.model.volume import Scaling, Volume
+from poolcli.plan.plan import plan_gradient, plan_pooling
+from poolcli.plan.request import make_request
 
 HOPPER = (9, 0)
 PADDED = {"kernel": 3, "stride": 2, "dilation": 3, "padding": 1}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.engine import device_arrays
 from poolcli.kernels.cuda import libraries, resident
 from poolcli.kernels.cuda.gpu import open_gpu
+from poolcli.run import device_arrays
 from tests import oracle
 from tests.cuda.support import needs_gpu
 from tests.strategies import voxels

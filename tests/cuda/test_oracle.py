@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import poolcli
 from poolcli.kernels.cuda.gpu import is_simulated
 from tests import oracle
+from tests.kernels.test_properties import GRADIENTS, METHODS, check_backward, check_forward
 from tests.strategies import Case, cases, rules, voxels
-from tests.test_properties import GRADIENTS, METHODS, check_backward, check_forward
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
 

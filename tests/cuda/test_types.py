@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.engine.arrays import host_array, run_on_arrays
-from poolcli.planning.plan import plan_pooling
-from poolcli.planning.request import make_request
-from poolcli.planning.volume import Scaling
+from poolcli.model.volume import Scaling
+from poolcli.plan.plan import plan_pooling
+from poolcli.plan.request import make_request
+from poolcli.run.arrays import host_array, run_on_arrays
 from tests import oracle
 from tests.strategies import voxels
 

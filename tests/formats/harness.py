@@ -11,20 +11,20 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, reading
 from poolcli.formats import registry
 from poolcli.formats.base import Target
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from poolcli.planning.volume import Volume, region_shape
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.volume import Channel, Volume, region_shape
 
 OBLIQUE = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, -3, 30], [0, 0, 0, 1]])
 SHEARED = np.array([[1, 0.5, 0, -4], [0, 2, 0.7, 5], [0, 0, 3, 6], [0, 0, 0, 1]])
 HALVING = np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])
 
 
-def describe(array, axes, spacing=None, unit=None, **fields):
+def describe(array, axes, spacing=None, unit=None, channel_names=(), **fields):
     placements = tuple(Placement(spacing=size) for size in spacing or [None] * array.ndim)
-    plain = Volume.plain(array.shape, array.dtype)
+    plain = replace(Volume.plain(array.shape, array.dtype), channels=tuple(map(Channel, channel_names)))
     return replace(plain, **{"axes": axes, "geometry": Geometry(placements, unit), **fields})
 
 
@@ -47,7 +47,7 @@ def regions(shape, access, writing):
 def read(path, pick=None):
     """The closed source, and its voxels in shown order."""
     _, source = registry.open_input(path, pick)
-    with source, registry.reading(path):
+    with source, reading(path):
         volume = source.volume
         stored = np.empty(volume.storage_shape, volume.dtype)
 

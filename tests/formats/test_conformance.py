@@ -8,8 +8,8 @@ import pytest
 
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import registry
-from poolcli.planning.geometry import IndexMap
-from poolcli.planning.units import convert_length
+from poolcli.model.geometry import IndexMap
+from poolcli.model.units import convert_length
 from tests.formats.harness import as_laid_out, describe, read, write
 
 VARIANTS = [

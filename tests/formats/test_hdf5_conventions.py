@@ -10,7 +10,7 @@ import pytest
 from poolcli.errors import InputError
 from poolcli.formats import hdf5, registry
 from poolcli.formats.base import Target
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
+from poolcli.model.geometry import Geometry, IndexMap, Placement
 from tests.formats.harness import describe, read, write
 
 VALUES = np.arange(4 * 6 * 8, dtype="u2").reshape(4, 6, 8)

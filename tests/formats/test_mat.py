@@ -192,7 +192,7 @@ def test_version_5_needs_neither_scipy_nor_h5py(tmp_path):
     scipy.io.savemat(tmp_path / "in.mat", {"v": VALUES})
     script = (
         "import sys, pathlib, numpy; from poolcli.formats import registry;"
-        "from poolcli.planning.volume import whole; _, source = registry.open_input(pathlib.Path(sys.argv[1]));"
+        "from poolcli.model.volume import whole; _, source = registry.open_input(pathlib.Path(sys.argv[1]));"
         "shape = source.volume.storage_shape; source.read(whole(shape), numpy.empty(shape, source.volume.dtype));"
         "print({'scipy', 'h5py'} & set(sys.modules))"
     )

@@ -8,7 +8,7 @@ import pytest
 
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import registry
-from poolcli.planning.geometry import Geometry, Placement
+from poolcli.model.geometry import Geometry, Placement
 from tests.formats.harness import (
     HALVING,
     OBLIQUE,

@@ -7,7 +7,7 @@ import pytest
 from mrcfile.dtypes import get_ext_header_dtype
 
 from poolcli.errors import InputError
-from poolcli.planning.geometry import IndexMap
+from poolcli.model.geometry import IndexMap
 from tests.formats.harness import (
     assert_checksum_is_checked,
     assert_survives_mutation,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from poolcli.errors import InputError
-from poolcli.planning.geometry import Geometry, Placement
+from poolcli.model.geometry import Geometry, Placement
 from tests.formats.harness import (
     HALVING,
     OBLIQUE,

@@ -8,7 +8,7 @@ import pytest
 import SimpleITK as sitk
 
 from poolcli.errors import InputError
-from poolcli.planning.geometry import Geometry, Placement
+from poolcli.model.geometry import Geometry, Placement
 from tests.formats.harness import (
     OBLIQUE,
     assert_checksum_is_checked,

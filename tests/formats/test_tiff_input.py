@@ -15,7 +15,7 @@ import tifffile
 from poolcli.errors import InputError
 from poolcli.formats import registry
 from poolcli.formats.raw import RawSource
-from poolcli.planning.units import length_unit
+from poolcli.model.units import length_unit
 from tests.formats.harness import read
 
 GREY = {"photometric": "minisblack"}

@@ -10,8 +10,8 @@ import tifffile
 from poolcli.errors import OutputError
 from poolcli.formats.base import Target
 from poolcli.formats.tiff import create_sink, plan_output, storage
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.volume import Volume
 from tests.formats.harness import as_laid_out, describe, read, write
 from tests.formats.test_tiff_input import KINDS, make, noise, spacings
 

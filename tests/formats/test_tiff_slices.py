@@ -9,7 +9,7 @@ import SimpleITK
 import tifffile
 
 from poolcli.errors import InputError, OutputError
-from poolcli.planning.geometry import Geometry, Placement
+from poolcli.model.geometry import Geometry, Placement
 from tests.formats.harness import describe, read, write
 from tests.formats.test_tiff_input import noise, spacings
 

@@ -14,7 +14,7 @@ import zarr
 from poolcli.errors import InputError
 from poolcli.formats import registry
 from poolcli.formats.zarr.arrays import batches
-from poolcli.planning.units import length_unit
+from poolcli.model.units import length_unit
 from tests.formats.harness import read
 
 VALUES = np.random.default_rng(3).integers(1, 5000, (6, 10, 12), "u2")

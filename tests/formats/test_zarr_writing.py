@@ -19,8 +19,8 @@ import zarr
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import zarr as ome_zarr
 from poolcli.formats.base import Target
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from poolcli.planning.volume import Volume, whole
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.volume import Volume, whole
 from tests.formats.harness import as_laid_out, describe, read, regions, write
 
 VALUES = np.random.default_rng(4).integers(1, 5000, (9, 10, 12), "u2")

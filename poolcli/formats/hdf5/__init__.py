@@ -16,7 +16,7 @@ from poolcli.formats.hdf5 import attributes, axes, filters, nexus, pyramids, tre
 from poolcli.formats.hdf5.attributes import Header
 from poolcli.formats.hdf5.sink import DatasetPlan, choose_chunks, create_dataset_sink
 from poolcli.formats.hdf5.source import DatasetSource
-from poolcli.planning.volume import Volume
+from poolcli.model.volume import Channel, Volume
 
 
 def list_arrays(path: Path) -> list[ArrayEntry]:
@@ -133,7 +133,7 @@ def _describe(
         or h5py.check_enum_dtype(dataset.dtype) is not None
         or tree.text(own.get("IMAGE_SUBCLASS")) == "IMAGE_INDEXED",
         colour=channels in (3, 4) and (is_colour_image or "rgb" in own),
-        channel_names=channel_names if len(channel_names) == channels else (),
+        channels=tuple(map(Channel, channel_names)) if len(channel_names) == channels else (),
         description=tree.text(own.get("description")),
         native=replace(
             header, attributes=own, group_attributes=inherited, axis_names=names, letters=volume.axes

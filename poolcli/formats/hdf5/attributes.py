@@ -11,9 +11,9 @@ import numpy as np
 
 from poolcli.formats.hdf5 import axes, filters
 from poolcli.formats.hdf5.tree import Attributes, numbers, text
-from poolcli.planning.geometry import IndexMap
-from poolcli.planning.units import convert_length
-from poolcli.planning.volume import SPATIAL, Shape, Volume
+from poolcli.model.geometry import IndexMap
+from poolcli.model.units import convert_length
+from poolcli.model.volume import SPATIAL, Shape, Volume
 
 _REWRITTEN = re.compile(
     r"DIMENSION_LABELS|axistags|axes|element_size_um|affine(_axes|_space|_unit)?|axis_(spacing|origin|units)"

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from poolcli.formats.hdf5.tree import Attributes, numbers, text, texts
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.units import convert_length, length_unit, time_unit
-from poolcli.planning.volume import SPATIAL, Volume
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.units import convert_length, length_unit, time_unit
+from poolcli.model.volume import SPATIAL, Volume
 
 _LETTERS = {
     **{letter: letter for letter in "xyztcn"},

@@ -13,7 +13,7 @@ import h5py
 from poolcli.errors import InputError
 from poolcli.formats.hdf5 import filters, tree
 from poolcli.formats.raw import truncated
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 _MAX_NESTING = 8
 _SPARE_DESCRIPTORS = 64

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from poolcli.planning.volume import Region, Shape
+from poolcli.model.volume import Region, Shape
 
 _CHUNKS_PER_CALL = 512
 

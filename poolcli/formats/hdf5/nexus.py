@@ -10,7 +10,7 @@ import numpy as np
 
 from poolcli.formats.hdf5 import tree
 from poolcli.formats.hdf5.axes import Calibration, split_names
-from poolcli.planning.geometry import Placement
+from poolcli.model.geometry import Placement
 
 _MAX_DEPTH = 4
 _MAX_COORDINATES = 2**20

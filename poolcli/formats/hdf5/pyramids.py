@@ -16,9 +16,9 @@ from poolcli.errors import InputError
 from poolcli.formats.base import MAX_METADATA_BYTES
 from poolcli.formats.hdf5 import tree
 from poolcli.formats.hdf5.axes import positive
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from poolcli.planning.units import length_unit
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.units import length_unit
+from poolcli.model.volume import Volume
 
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element

@@ -17,9 +17,10 @@ from poolcli.errors import OutputError
 from poolcli.formats.base import Sink, Target
 from poolcli.formats.hdf5 import filters, grid
 from poolcli.formats.hdf5.tree import Attributes
-from poolcli.formats.raw import RawSink, write_at
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.formats.raw import RawSink
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Shape, Volume
+from poolcli.storage.local import write_at
 
 _DEFAULT_CHUNK_BYTES = 2**19
 _MOST_INHERITED_BYTES = 2**24

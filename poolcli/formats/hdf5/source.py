@@ -13,9 +13,9 @@ from poolcli.errors import InputError
 from poolcli.formats.base import Source
 from poolcli.formats.hdf5 import elsewhere, filters, grid, tree
 from poolcli.formats.raw import RawSource, byte_view, runs, truncated
-from poolcli.planning.access import Access
-from poolcli.planning.units import format_bytes
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.model.access import Access
+from poolcli.model.units import format_bytes
+from poolcli.model.volume import Region, Shape, Volume
 
 # The library copies small unfiltered chunks faster than Python does.
 _LEAST_UNFILTERED_BYTES = 4096

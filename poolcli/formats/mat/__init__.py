@@ -12,8 +12,8 @@ from poolcli.formats.fitting import MovedFrom, choose_compression, move_axes, un
 from poolcli.formats.gzip_stream import is_gzipped
 from poolcli.formats.mat import v5_sink, v5_source, variables
 from poolcli.formats.mat.variables import CLASS_TYPES, V5, Header
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Volume
 
 _HELD_TYPES = (*(dtype.name for dtype in CLASS_TYPES.values()), "complex64", "complex128")
 _MAX_NAME_LENGTH = 63

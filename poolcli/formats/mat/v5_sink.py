@@ -17,7 +17,7 @@ from poolcli.formats.base import Sink
 from poolcli.formats.mat import v5_source as v5
 from poolcli.formats.mat.variables import HEADER_BYTES, V5, class_of, file_header
 from poolcli.formats.raw import RawSink, byte_view
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.volume import Region, Volume
 
 # MATLAB loads no variable of 2 GiB, header included, from this version.
 MAX_BYTES = 2**31 - 1024

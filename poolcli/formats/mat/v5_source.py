@@ -17,8 +17,8 @@ from poolcli.formats.base import Source
 from poolcli.formats.gzip_stream import MAX_DEFLATE_RATIO
 from poolcli.formats.mat.variables import HEADER_BYTES, V5, Header, Variable
 from poolcli.formats.raw import byte_view, read_region, runs, truncated
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Volume
 
 INT8, INT32, UINT32, MATRIX, COMPRESSED = 1, 5, 6, 14, 15
 COMPLEX_FLAG, LOGICAL_FLAG = 0x800, 0x200

@@ -15,7 +15,7 @@ from poolcli.formats.hdf5 import filters, tree
 from poolcli.formats.hdf5.sink import DatasetPlan, choose_chunks
 from poolcli.formats.hdf5.source import DatasetSource
 from poolcli.formats.mat.variables import CLASS_TYPES, V73, Header, Variable, choose, class_of, file_header
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.model.volume import Region, Shape, Volume
 
 _USER_BLOCK_BYTES = 512
 _COMPLEX_FIELDS = ("real", "imag")

@@ -12,7 +12,7 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import ArrayEntry
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 HEADER_BYTES = 128
 V5, V73 = 0x0100, 0x0200

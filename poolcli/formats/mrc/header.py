@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from mrcfile.dtypes import HEADER_DTYPE
 
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 ByteOrder = Literal["<", ">"]
 

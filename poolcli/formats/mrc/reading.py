@@ -14,8 +14,8 @@ from poolcli.formats.base import MAX_METADATA_BYTES, Source
 from poolcli.formats.gzip_stream import open_content, open_voxels
 from poolcli.formats.mrc import header as fields
 from poolcli.formats.raw import truncated
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.volume import Shape, Volume
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.volume import Shape, Volume
 
 _STACK_SUFFIXES = (".mrcs", ".st", ".ali")
 _BIG_ENDIAN_STAMP = 0x11

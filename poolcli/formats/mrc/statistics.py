@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from poolcli.formats.raw import RawSink, read_region, write_at
-from poolcli.planning.volume import Volume
+from poolcli.formats.raw import RawSink, read_region
+from poolcli.model.volume import Volume
+from poolcli.storage.local import write_at
 
 _PIECE_VOXELS = 2**16
 

@@ -22,9 +22,9 @@ from poolcli.formats.fitting import (
 from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink
 from poolcli.formats.mrc import header as fields
 from poolcli.formats.mrc.statistics import MeasuringSink, mark_undetermined
-from poolcli.planning.access import Access
-from poolcli.planning.geometry import IndexMap
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.geometry import IndexMap
+from poolcli.model.volume import Volume
 
 _TYPES = ("int8", "int16", "uint16", "float16", "float32", "complex64")
 _VERSION = 20141
@@ -81,7 +81,8 @@ def _arrange(volume: Volume, target: Target, warnings: list[str]) -> tuple[Volum
     """Put the axes in z, y, x order, behind at most one other that makes a stack."""
     if any(letter in "tc" and length > 1 for letter, length in zip(volume.axes, volume.shape, strict=True)):
         warnings.append("MRC has no time or channel axis, so that axis is written as a plain stack.")
-    geometry, faithful = volume.geometry.aligned(volume.xyz)
+    geometry, kept = volume.geometry.aligned(volume.xyz)
+    faithful = "position" in kept
     if not faithful:
         warnings.append("MRC cannot hold a rotated, flipped or sheared grid; write .nii or .nrrd to keep it.")
     volume = replace(volume, geometry=geometry, axes=volume.axes.replace("c", "n"))

@@ -28,8 +28,8 @@ from poolcli.formats.nifti.header import (
 )
 from poolcli.formats.nifti.pairs import find_half, half_name, half_named
 from poolcli.formats.raw import RawSource
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.volume import Scaling, Volume
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.volume import Scaling, Volume
 
 _CIFTI_INTENTS = range(3000, 3100)
 _CIFTI_EXTENSION = 32

@@ -38,10 +38,10 @@ from poolcli.formats.nifti.header import (
 )
 from poolcli.formats.nifti.pairs import half_name, half_named
 from poolcli.formats.nifti.reading import stated_scaling
-from poolcli.planning.access import Access
-from poolcli.planning.geometry import IndexMap
-from poolcli.planning.units import convert_length, convert_time
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.geometry import IndexMap
+from poolcli.model.units import convert_length, convert_time
+from poolcli.model.volume import Volume
 
 _TYPES = (
     *("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),

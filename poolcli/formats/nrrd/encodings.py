@@ -14,8 +14,8 @@ from poolcli.errors import InputError
 from poolcli.formats.base import Source
 from poolcli.formats.gzip_stream import GzipSource
 from poolcli.formats.raw import RawSource, byte_view, runs, truncated
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Volume
 
 TEXT_ENCODINGS = ("ascii", "text", "txt")
 _PIECE_BYTES = 2**16

@@ -16,9 +16,9 @@ from poolcli.formats.gzip_stream import is_gzipped
 from poolcli.formats.nrrd.encodings import TEXT_ENCODINGS, open_encoded
 from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header, damaged, read_header
 from poolcli.formats.raw import truncated
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.units import length_unit, time_unit
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.units import length_unit, time_unit
+from poolcli.model.volume import Volume
 
 SEGMENTATION_KEY = re.compile(r"Segment(\d+|ation)_")
 _SIGNS_TO_RAS = {

@@ -23,8 +23,8 @@ from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink
 from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header
 from poolcli.formats.nrrd.reading import SEGMENTATION_KEY
 from poolcli.formats.raw import RawSink
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Volume
 
 _KINDS_OF_ANY_LENGTH = ("domain", "space", "time", "list", "vector", "???", "none")
 _PER_VOLUME_KEY = re.compile(r"DWMRI_|MultiVolume\.|axis \d+ index ")

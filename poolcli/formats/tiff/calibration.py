@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from poolcli.formats.tiff import tags
-from poolcli.planning.geometry import Geometry, Placement
-from poolcli.planning.units import convert_length, length_unit, time_unit
+from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.units import convert_length, length_unit, time_unit
 
 _TAG_UNITS = {tags.CENTIMETRE: "cm", 4: "mm", 5: "um"}
 _PRINTER_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 360, 400, 600, 720, 1200, 2400, 4800)

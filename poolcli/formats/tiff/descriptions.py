@@ -10,8 +10,8 @@ from typing import Any
 from poolcli.formats.tiff import tags
 from poolcli.formats.tiff.header import TiffHeader
 from poolcli.formats.tiff.storage import Tag
-from poolcli.planning.units import convert_length
-from poolcli.planning.volume import Volume
+from poolcli.model.units import convert_length
+from poolcli.model.volume import Volume
 
 _MAX_LONG = 2**32 - 1
 _IMAGEJ_UNITS = {"um": "micron", "angstrom": "\\u00C5", "m": "meter", "s": "sec"}

@@ -14,8 +14,8 @@ from poolcli.formats.tiff import descriptions, tags
 from poolcli.formats.tiff.header import TiffHeader, axis_letters
 from poolcli.formats.tiff.ome_output import OME_TYPES, ome_tags
 from poolcli.formats.tiff.storage import Storage, Tag
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Volume
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
 _MAX_SAMPLES = 2**16 - 1
@@ -70,7 +70,8 @@ def header_of(volume: Volume) -> TiffHeader:
 
 def straightened(volume: Volume, warnings: list[str]) -> Volume:
     """The volume with little-endian values and no orientation."""
-    geometry, faithful = volume.geometry.aligned(volume.xyz)
+    geometry, kept = volume.geometry.aligned(volume.xyz)
+    faithful = "position" in kept
     if not faithful:
         warnings.append(
             "TIFF cannot hold a rotated or flipped orientation, so only the voxel size is kept. "

@@ -17,7 +17,7 @@ import tifffile
 
 from poolcli.formats.tiff import tags
 from poolcli.formats.tiff.directories import Directories, Entries, damaged
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 _JPEG_CODECS = (6, 7, 33007, 34892)
 _STREAM_CODECS = (*tags.CODECS.values(), 32946)

@@ -17,7 +17,7 @@ from poolcli.formats.tiff.contents import Contents
 from poolcli.formats.tiff.header import TiffHeader, axis_letters
 from poolcli.formats.tiff.library import Coding, page_at
 from poolcli.formats.tiff.series import Series
-from poolcli.planning.volume import Volume
+from poolcli.model.volume import Channel, Volume
 
 
 def describe(contents: Contents, series: Series, coding: Coding, slices: int = 0) -> Volume:
@@ -76,7 +76,9 @@ def describe(contents: Contents, series: Series, coding: Coding, slices: int = 0
         description=text or str(notes.get("description", "")),
         native=header,
     )
-    return replace(volume, channel_names=_channel_names(volume, header, contents.micromanager))
+    return replace(
+        volume, channels=tuple(map(Channel, _channel_names(volume, header, contents.micromanager)))
+    )
 
 
 def _json_notes(description: str) -> dict[str, Any]:

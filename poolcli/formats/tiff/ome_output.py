@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from poolcli.formats.tiff import tags
 from poolcli.formats.tiff.header import TiffHeader
 from poolcli.formats.tiff.storage import Tag
-from poolcli.planning.volume import Volume
+from poolcli.model.volume import Volume
 
 OME_TYPES = {
     "bool": "bit",

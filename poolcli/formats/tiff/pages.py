@@ -17,7 +17,7 @@ from poolcli.formats.raw import read_region, truncated
 from poolcli.formats.tiff import tags
 from poolcli.formats.tiff.directories import Directories, Entries, damaged
 from poolcli.formats.tiff.library import Coding, Codings
-from poolcli.planning.volume import Region, region_shape
+from poolcli.model.volume import Region, region_shape
 
 # The most that one byte can decode to. Image codecs have no such bound, so theirs is a generous guess.
 _MAX_RATIO = {tags.UNCOMPRESSED: 1, 5: 4096, 8: 1040, 32946: 1040, 32773: 128}

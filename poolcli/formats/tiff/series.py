@@ -11,7 +11,7 @@ from poolcli.errors import InputError
 from poolcli.formats.tiff.directories import Directories
 from poolcli.formats.tiff.library import Codings
 from poolcli.formats.tiff.pages import Page, locate
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 _MAX_LISTED = 12
 

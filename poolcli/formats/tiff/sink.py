@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from poolcli.formats.base import Layout, Sink
-from poolcli.formats.raw import RawSink, write_at
+from poolcli.formats.raw import RawSink
 from poolcli.formats.tiff.storage import START_BYTES, Storage, file_start
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.volume import Region, Volume
+from poolcli.storage.local import write_at
 
 Coded = list[tuple[int, bytes]]
 """Segments, each with its number in the file."""

@@ -18,7 +18,7 @@ from poolcli.formats.tiff.source import add_pages, open_pages
 
 
 def open_folder(folder: Path) -> Source:
-    from poolcli.formats.registry import reading
+    from poolcli.errors import reading
 
     names = list_slices(folder)
     paths = [folder / name for name in names]

@@ -19,8 +19,8 @@ from poolcli.formats.tiff.metadata import describe
 from poolcli.formats.tiff.pages import Page, PageList, Run, read_box
 from poolcli.formats.tiff.series import Series, choose
 from poolcli.formats.tiff.storage import page_numbers
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Shape, Volume, region_shape
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Shape, Volume, region_shape
 
 # Fax codecs and PNG are lossless too, but few programs read them in a stack, so deflate stands in.
 _LOSSLESS = {code: name for name, code in tags.CODECS.items()} | {34926: "zstd"}

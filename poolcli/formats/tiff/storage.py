@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from poolcli.formats.tiff import tags
-from poolcli.planning.volume import Region, Shape, region_shape
+from poolcli.model.volume import Region, Shape, region_shape
 
 START_BYTES = 16
 """Room for the start of either kind of file, so that the choice of BigTIFF can wait."""

@@ -8,6 +8,7 @@ from poolcli.formats.zarr.writing import (
     open_level,
     plan_levels,
     plan_output,
+    stored_bytes,
 )
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "open_source",
     "plan_levels",
     "plan_output",
+    "stored_bytes",
 ]

@@ -15,8 +15,8 @@ import numpy as np
 from poolcli.errors import InputError, missing_extra
 from poolcli.formats.base import Source
 from poolcli.formats.zarr.nodes import Json
-from poolcli.planning.access import Access
-from poolcli.planning.volume import Region, Shape, Volume
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Shape, Volume
 
 try:
     import tensorstore

@@ -10,9 +10,9 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.zarr.nodes import Json, Level, Node
-from poolcli.planning.geometry import Geometry, IndexMap, Placement
-from poolcli.planning.units import convert_length, length_unit, time_unit
-from poolcli.planning.volume import SPATIAL
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.units import convert_length, length_unit, time_unit
+from poolcli.model.volume import SPATIAL
 
 _LETTERS_BY_NAME = {
     **{letter: letter for letter in "xyztc"},

@@ -10,8 +10,8 @@ from poolcli.errors import OutputError
 from poolcli.formats.base import Target
 from poolcli.formats.fitting import MovedFrom
 from poolcli.formats.zarr.header import ZarrHeader
-from poolcli.planning.units import format_bytes
-from poolcli.planning.volume import Shape, Volume
+from poolcli.model.units import format_bytes
+from poolcli.model.volume import Shape, Volume
 
 _DEFAULT_BYTES = 2**20
 _SMALL_BYTES = 2**16

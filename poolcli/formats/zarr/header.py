@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from poolcli.formats.zarr.codecs import Codec
 from poolcli.formats.zarr.nodes import Json
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 
 @dataclass(frozen=True)

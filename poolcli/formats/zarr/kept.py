@@ -9,8 +9,8 @@ import numpy as np
 from poolcli.formats.zarr.axes import is_number
 from poolcli.formats.zarr.header import ZarrHeader
 from poolcli.formats.zarr.nodes import Json
-from poolcli.planning.geometry import IndexMap
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import IndexMap
+from poolcli.model.volume import Volume
 
 _CHANNEL_COLOURS = ("FF0000", "00FF00", "0000FF", "FFFFFF", "FF00FF", "00FFFF", "FFFF00")
 _WINDOW_KEYS = ("min", "max", "start", "end")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from poolcli.formats.fitting import MovedFrom
 from poolcli.formats.zarr.header import ZarrHeader
 from poolcli.formats.zarr.nodes import Json
-from poolcli.planning.geometry import Placement
-from poolcli.planning.volume import Volume
+from poolcli.model.geometry import Placement
+from poolcli.model.volume import Volume
 
 _UNIT_NAMES = {
     "m": "meter",

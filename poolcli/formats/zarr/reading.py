@@ -30,8 +30,8 @@ from poolcli.formats.zarr.nodes import (
     read_node,
     walk,
 )
-from poolcli.planning.units import format_bytes
-from poolcli.planning.volume import Shape, Volume
+from poolcli.model.units import format_bytes
+from poolcli.model.volume import Channel, Shape, Volume
 
 _NUMERIC_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 _V2_KEYS = ("zarr_format", "shape", "chunks", "dtype", "compressor", "fill_value", "order")
@@ -242,7 +242,7 @@ def _as_level(
         axes=letters,
         geometry=geometry,
         labels=is_label_image(image),
-        channel_names=names if named else (),
+        channels=tuple(map(Channel, names)) if named else (),
         native=header,
     )
     return volume, warnings

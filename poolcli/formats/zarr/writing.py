@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -31,7 +32,7 @@ from poolcli.formats.zarr.codecs import Codec, choose_codec
 from poolcli.formats.zarr.header import ZarrHeader
 from poolcli.formats.zarr.multiscale import axes_entry, multiscale
 from poolcli.formats.zarr.nodes import Json, read_json
-from poolcli.planning.volume import Region, Volume
+from poolcli.model.volume import Region, Volume
 
 _ZARR_FORMATS = {"0.4": 2, "0.5": 3}
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -118,7 +119,7 @@ def _as_stored(volume: Volume, letters: str, moved_from: MovedFrom) -> Volume:
 
 def _warnings(given: Volume, stored: Volume, header: ZarrHeader | None) -> tuple[str, ...]:
     warnings = []
-    if not given.geometry.aligned(given.xyz)[1]:
+    if "position" not in given.geometry.aligned(given.xyz)[1]:
         warnings.append(
             "OME-Zarr cannot hold an oblique or flipped affine, so the output keeps the voxel size but not "
             "the orientation or world position. Write .nii or .nrrd to keep them."
@@ -217,6 +218,22 @@ def open_level(layout: Layout, path: Path) -> Source:
     return ZarrSource(folder, open_array(folder, plan.zarr_format), layout.volume, *plan.grid)
 
 
+def stored_bytes(layout: Layout, path: Path, region: Region) -> int:
+    total = 0
+    for file in _chunk_files(layout.details, path, region):
+        with contextlib.suppress(FileNotFoundError):  # A chunk of zeros is not stored.
+            total += file.stat().st_size
+    return total
+
+
+def _chunk_files(plan: LevelPlan, path: Path, region: Region) -> Iterator[Path]:
+    chunks, shards = plan.grid
+    folder = path / plan.name / ("c" if plan.zarr_format == 3 else "")
+    spans = zip(region, shards or chunks, strict=True)
+    keys = itertools.product(*(range(part.start // size, -(-part.stop // size)) for part, size in spans))
+    return (folder.joinpath(*map(str, key)) for key in keys)
+
+
 def _check_created(plan: LevelPlan, path: Path) -> None:
     for name, expected in plan.array_files.items():
         if read_json(path / plan.name / name) != expected:
@@ -259,7 +276,8 @@ class ZarrSink(Sink):
                 except ValueError as error:
                     raise_os_error(error, self._path)
                     # tensorstore reads a chunk at the edge before replacing it, and a crash may have torn it.
-                    self._remove(batch)
+                    for file in _chunk_files(self._plan, self._path, batch):
+                        file.unlink(missing_ok=True)
                     self._write(batch, part)
         except ValueError as error:
             raise_os_error(error, self._path)
@@ -268,16 +286,6 @@ class ZarrSink(Sink):
     def _write(self, region: Region, block: np.ndarray) -> None:
         # This spares a copy. With the cache off, nothing reads the block once the write is done.
         self._array[region].write(block, can_reference_source_data_indefinitely=True).result()
-
-    def _remove(self, region: Region) -> None:
-        """Delete the files of a region, which is made of whole ones."""
-        chunks, shards = self._plan.grid
-        folder = self._path / self._plan.name / ("c" if self._plan.zarr_format == 3 else "")
-        spans = zip(region, shards or chunks, strict=True)
-        for key in itertools.product(
-            *(range(part.start // size, -(-part.stop // size)) for part, size in spans)
-        ):
-            folder.joinpath(*map(str, key)).unlink(missing_ok=True)
 
     def finish(self) -> None:
         if self._plan.group_files:

@@ -13,7 +13,7 @@ import numpy as np
 from poolcli.errors import DataError, ResourceError, UsageError
 from poolcli.kernels.cuda.gpu import open_gpu
 from poolcli.kernels.cuda.program import dense_pitches
-from poolcli.planning.volume import Shape
+from poolcli.model.volume import Shape
 
 _DEFAULT_STREAM = 1
 

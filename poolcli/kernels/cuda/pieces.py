@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from poolcli.kernels.cuda.program import Buffer, Program, View, aligned, dense_pitches
 from poolcli.kernels.cuda.recipes import Recipe
-from poolcli.planning.volume import Region, Shape, region_shape
-from poolcli.planning.window import input_region
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
 
 _SHORT_ROW = 256
 

@@ -21,8 +21,8 @@ from poolcli.kernels.cuda.specs import (
     SelectJob,
 )
 from poolcli.kernels.cuda.stages import Along, passes
-from poolcli.planning.conversion import convert_into
-from poolcli.planning.volume import Shape
+from poolcli.model.conversion import convert_into
+from poolcli.model.volume import Shape
 
 TROUBLE_BYTES = 16
 """The workspace starts with a flag for an overflowed sum, then a value that does not fit the result type."""

@@ -15,11 +15,11 @@ from poolcli.kernels.cuda.gpu import Gpu, Launcher, open_gpu
 from poolcli.kernels.cuda.pieces import dense_program, halved, largest_piece, transfer_bytes, workspace_bytes
 from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, Program
 from poolcli.kernels.cuda.recipes import Recipe
-from poolcli.planning.grid import relative, tiles
-from poolcli.planning.operation import Operation
-from poolcli.planning.step import Step
-from poolcli.planning.volume import Region, Shape, region_shape
-from poolcli.planning.window import input_region
+from poolcli.model.grid import relative, tiles
+from poolcli.model.operation import Operation
+from poolcli.model.step import Step
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
 
 PIECE_BYTES = 16 * 2**20
 # Below this, planning a second piece takes longer than the overlap saves.

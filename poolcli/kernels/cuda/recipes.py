@@ -25,12 +25,12 @@ from poolcli.kernels.cuda.specs import (
     WinningsJob,
 )
 from poolcli.kernels.cuda.stages import Along, fixed_weight, gather_at_once, holding, paired, pooling
-from poolcli.planning.backward import Surroundings, transposed
-from poolcli.planning.conversion import kernel_result_type
-from poolcli.planning.methods import integer_range
-from poolcli.planning.operation import Operation, Voxels
-from poolcli.planning.volume import Region, region_shape
-from poolcli.planning.window import PoolingWindow, Reach, Sliding, input_region, parts
+from poolcli.model.conversion import kernel_result_type
+from poolcli.model.methods import integer_range
+from poolcli.model.operation import Encoding, Operation
+from poolcli.model.transposed import Surroundings, transposed
+from poolcli.model.volume import Region, region_shape
+from poolcli.model.window import PoolingWindow, Reach, Sliding, input_region, parts
 
 # Up to this power, no float32 or integer overflows or underflows float64.
 _HIGHEST_SAFE_POWER = 6
@@ -44,14 +44,14 @@ class Recipe:
     def __init__(self, operation: Operation) -> None:
         self.dtype = operation.result_type
         self.input_types = [
-            voxels.dtype.newbyteorder("=") for voxels in (operation.voxels, operation.upstream) if voxels
+            voxels.dtype.newbyteorder("=") for voxels in (operation.encoding, operation.upstream) if voxels
         ]
         self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
         self.reaches = _reaches(operation)
-        self._is_complex = operation.voxels.dtype.kind == "c"
+        self._is_complex = operation.encoding.dtype.kind == "c"
         self._operation = operation = _as_pairs(operation) if self._is_complex else operation
-        self._reader = _reader(operation.voxels)._replace(is_complex=self._is_complex)
-        self._numbers = _numbers(operation.voxels)
+        self._reader = _reader(operation.encoding)._replace(is_complex=self._is_complex)
+        self._numbers = _numbers(operation.encoding)
         self._exact = kernel_result_type(operation)
         _refuse_too_large(operation)
 
@@ -119,7 +119,7 @@ class Recipe:
         axes = self._axes(outputs)
         holders = list(map(holding, operation.windows, self._parts(outputs), skipped, region_shape(region)))
         windows_x, own_x = (
-            x.moved(_corner(inner, around), operation.voxels.dtype.itemsize) for inner in (held, region)
+            x.moved(_corner(inner, around), operation.encoding.dtype.itemsize) for inner in (held, region)
         )
         gathered = Operands(dzdy, target, _numbers(operation.upstream), own=own_x, own_numbers=self._numbers)
         if operation.method.gradient == "winner":
@@ -230,7 +230,7 @@ class Recipe:
 def _reaches(operation: Operation) -> tuple[tuple[Reach, ...] | None, ...]:
     if not operation.upstream:
         return (operation.windows,)
-    needs_input = operation.method.gradient != "spread" or operation.voxels.skips
+    needs_input = operation.method.gradient != "spread" or operation.encoding.skips
     surroundings = tuple(Surroundings(window) for window in operation.windows)
     return surroundings if needs_input else None, tuple(transposed(window) for window in operation.windows)
 
@@ -242,7 +242,7 @@ def _refuse_too_large(operation: Operation) -> None:
             f"on cuda, {name} takes windows of up to {MOST_UNROLLED_TAPS} voxels, and these have {voxels}. "
             "Use --device cpu."
         )
-    is_wide = operation.voxels.value_type.kind in "iu" and operation.voxels.dtype.itemsize >= 4
+    is_wide = operation.encoding.value_type.kind in "iu" and operation.encoding.dtype.itemsize >= 4
     if name in ("avg", "sum") and operation.largest_divisor >= (2**31 if is_wide else 2**62):
         raise DataError(
             f"on cuda, {name} cannot add {operation.largest_divisor} voxels of this type exactly. "
@@ -261,19 +261,19 @@ def _part_type(dtype: np.dtype) -> np.dtype:
 def _as_pairs(operation: Operation) -> Operation:
     """Complex voxels as two channels of floats."""
     windows: tuple[PoolingWindow, ...] = (*operation.windows, Sliding.identity(2))
-    voxels = replace(operation.voxels, dtype=_part_type(operation.voxels.dtype))
-    return replace(operation, windows=windows, voxels=voxels, result_type=_part_type(operation.result_type))
+    voxels = replace(operation.encoding, dtype=_part_type(operation.encoding.dtype))
+    return replace(operation, windows=windows, encoding=voxels, result_type=_part_type(operation.result_type))
 
 
 def _paired(view: View) -> View:
     return view._replace(pitches=(*(2 * pitch for pitch in view.pitches), 1))
 
 
-def _reader(voxels: Voxels) -> Reader:
+def _reader(voxels: Encoding) -> Reader:
     return Reader(voxels.dtype.name, bool(voxels.scaling), voxels.omit_nan, voxels.ignore is not None)
 
 
-def _numbers(voxels: Voxels) -> Numbers:
+def _numbers(voxels: Encoding) -> Numbers:
     slope, intercept = (voxels.scaling.slope, voxels.scaling.intercept) if voxels.scaling else (1, 0)
     ignored = voxels.ignore or 0
     as_int64 = 0 if voxels.dtype.kind == "f" else (int(ignored) + 2**63) % 2**64 - 2**63

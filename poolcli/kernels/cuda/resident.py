@@ -10,10 +10,10 @@ from poolcli.kernels.cuda.gpu import Gpu
 from poolcli.kernels.cuda.pieces import largest_piece, workspace_bytes
 from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, View, dense_pitches
 from poolcli.kernels.cuda.recipes import Recipe
-from poolcli.planning.grid import tiles
-from poolcli.planning.operation import Operation
-from poolcli.planning.volume import Region
-from poolcli.planning.window import input_region
+from poolcli.model.grid import tiles
+from poolcli.model.operation import Operation
+from poolcli.model.volume import Region
+from poolcli.model.window import input_region
 
 WORKSPACE_BYTES = 2**30
 _LEAST_WINDOWS = 8

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poolcli.kernels.cuda.specs import MOST_UNROLLED_TAPS, Extent, Pattern
-from poolcli.planning.window import Adaptive, PoolingWindow, Sliding
+from poolcli.model.window import Adaptive, PoolingWindow, Sliding
 
 # Up to here, reading voxels again from the cache is cheaper than a trip through memory between passes.
 _MOST_OVERLAPPING_TAPS = 32

@@ -10,7 +10,7 @@ import numpy as np
 from poolcli.kernels.cuda.jit.tools import Helper, Job, from_half, helper, rounded
 from poolcli.kernels.cuda.jit.voxels import encoder, reading
 from poolcli.kernels.cuda.specs import ConvertJob, Reader
-from poolcli.planning.methods import integer_range
+from poolcli.model.methods import integer_range
 
 
 def _converting(values: np.dtype, result: str) -> Helper:

@@ -1,0 +1,48 @@
+"""Result types: what a kernel may write directly, and the checked conversion for the rest."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from poolcli.errors import DataError
+from poolcli.model.methods import integer_range
+from poolcli.model.operation import Operation
+
+_FLOAT64 = np.dtype("float64")
+
+
+def kernel_result_type(operation: Operation) -> np.dtype:
+    """The operation's result type if every result is sure to fit it; else one that holds the exact result."""
+    wanted, values, method = operation.result_type, operation.encoding.value_type, operation.method
+    if not operation.must_fit:
+        return wanted
+    if operation.upstream:
+        return _FLOAT64
+    if not method.mixes_values:
+        return values
+    if values.kind == "f" or wanted.kind in "fc" or method.parameter == "power":
+        return _FLOAT64
+    if method.divides:
+        return np.dtype("uint8") if values.kind == "b" else values
+    return np.dtype("int64" if values.kind == "i" else "uint64")
+
+
+def convert_into(out: np.ndarray, exact: np.ndarray) -> None:
+    """Round once, half to even, and refuse what does not fit."""
+    if out.dtype.kind in "fc":
+        with np.errstate(over="ignore"):
+            out[...] = exact
+        if (overflowed := np.isinf(out) & np.isfinite(exact)).any():
+            raise _unfit(exact[overflowed][0], out.dtype)
+        return
+    whole = np.rint(exact) if exact.dtype.kind == "f" else exact
+    lowest, highest = integer_range(out.dtype)
+    # As Python numbers, floats and integers compare exactly, and NaN fails both tests.
+    for extreme in (whole.min().item(), whole.max().item()):
+        if not lowest <= extreme <= highest:
+            raise _unfit(extreme, out.dtype)
+    out[...] = whole
+
+
+def _unfit(value: object, dtype: np.dtype) -> DataError:
+    return DataError(f"the result {value} does not fit {dtype.name}. Choose another --dtype.")

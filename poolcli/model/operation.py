@@ -1,0 +1,95 @@
+"""What a kernel provider is asked to compute, in storage order and free of any file or option."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from poolcli.model.methods import Method
+from poolcli.model.volume import Scaling, Shape
+from poolcli.model.window import PoolingWindow, Sliding
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How stored voxels become the values that are pooled."""
+
+    dtype: np.dtype
+    """As stored, in either byte order."""
+    scaling: Scaling | None = None
+    """To apply on reading, in float64."""
+    omit_nan: bool = False
+    ignore: int | float | None = None
+    """The stored value to skip."""
+    fill: float = 0.0
+    """With `scaling`: what a window of only ignored voxels gives, which may be NaN. Without, `ignore`."""
+
+    @property
+    def skips(self) -> bool:
+        return self.omit_nan or self.ignore is not None
+
+    @property
+    def value_type(self) -> np.dtype:
+        """The type of the values, once scaled."""
+        if self.scaling:
+            return np.promote_types(self.dtype, "float64")
+        return self.dtype.newbyteorder("=")
+
+
+@dataclass(frozen=True)
+class Operation:
+    method: Method
+    windows: tuple[PoolingWindow, ...]
+    encoding: Encoding
+    result_type: np.dtype
+    must_fit: bool = False
+    """`result_type` is the user's choice, so a value that it cannot hold is an error."""
+    descending: bool = False
+    """Larger stored values stand for smaller ones (a negative slope that the output keeps)."""
+    count_pad: bool = False
+    power: float = 2.0
+    percent: Fraction = Fraction(50)
+    tie_order: tuple[int, ...] = ()
+    """The storage axes, from the one that decides a tie first to the last.
+
+    It finds the winner of a gradient, and of a `mode`, which without it takes the smallest of tied values.
+    """
+    colour_axis: int | None = None
+    """For `mode`: the storage axis whose samples are one colour, and vote together."""
+    upstream: Encoding | None = None
+    """DZDY's voxels, if the gradient is wanted. `result_type` is then DZDX's."""
+
+    @property
+    def input_shape(self) -> Shape:
+        return tuple(window.length for window in self.windows)
+
+    @property
+    def pooled_shape(self) -> Shape:
+        return tuple(window.count for window in self.windows)
+
+    @property
+    def most_voxels(self) -> int:
+        """The most real voxels in one window."""
+        return math.prod(window.most_taps for window in self.windows)
+
+    @property
+    def largest_divisor(self) -> int:
+        return nominal_voxels(self.windows) if self.count_pad else self.most_voxels
+
+    @property
+    def takes_largest(self) -> bool:
+        """For max and min: whether the largest stored value wins."""
+        return (self.method.name == "max") != self.descending
+
+    def rank(self, voxels: int) -> int:
+        """For median and percentile: the result's place among so many stored values, sorted upwards."""
+        place = self.percent * (voxels - 1) // 100
+        return voxels - 1 - place if self.descending else place
+
+
+def nominal_voxels(windows: tuple[PoolingWindow, ...]) -> int:
+    """The size of a window as asked for, however little of it lies inside the volume."""
+    return math.prod(window.kernel if isinstance(window, Sliding) else window.most_taps for window in windows)

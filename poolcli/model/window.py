@@ -1,0 +1,277 @@
+"""Which input voxels each output voxel sees, along one axis.
+
+Windows are small hashable values. `part` cuts one down to a range of outputs, and equal parts compare
+equal, so the tables that kernels need are built once for all the inner blocks of a volume.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from poolcli.model.geometry import IndexMap
+from poolcli.model.volume import Region
+
+
+class Taps(NamedTuple):
+    """Per output: its real voxels are `first + t * dilation` for `t` in `range(real)`."""
+
+    first: np.ndarray
+    real: np.ndarray
+    padded: np.ndarray
+    """The real voxels plus the padding, but not a --ceil window's overhang."""
+
+
+class Reach(ABC):
+    """The inputs that a range of outputs needs."""
+
+    length: int
+    """Inputs along the axis."""
+    count: int
+    """Outputs along the axis."""
+
+    @abstractmethod
+    def inputs(self, outputs: slice) -> slice:
+        """Both ends only ever move forward as `outputs` does. All outputs take the whole axis."""
+
+    @abstractmethod
+    def span(self, outputs: int) -> int:
+        """The most inputs that so many neighbouring outputs need."""
+
+    @property
+    def pace(self) -> float:
+        """Inputs from one output to the next."""
+        return self.length / self.count
+
+
+class Window(Reach):
+    dilation: int
+
+    @property
+    @abstractmethod
+    def most_taps(self) -> int:
+        """No output has more real voxels than this."""
+
+    @abstractmethod
+    def taps(self) -> Taps: ...
+
+    @abstractmethod
+    def part(self, outputs: slice) -> Window:
+        """The same windows for `outputs` alone, counted from the start of `inputs(outputs)`."""
+
+    @property
+    def is_identity(self) -> bool:
+        return False
+
+    @property
+    def overlap(self) -> float:
+        """About how many windows hold each voxel."""
+        return self.most_taps / self.pace
+
+
+class PoolingWindow(Window):
+    """A window that a user can ask for. It has a place in space, and a gradient."""
+
+    @property
+    @abstractmethod
+    def index_map(self) -> IndexMap: ...
+
+    @property
+    @abstractmethod
+    def shares_voxels(self) -> bool:
+        """Some voxel may lie in two windows."""
+
+    @abstractmethod
+    def touching(self, first: int, last: int) -> tuple[int, int]:
+        """The first and last window whose extent meets inputs `first` to `last`; not clipped to `count`."""
+
+    @abstractmethod
+    def holders(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Per input: the first window that holds it, and how many do, `holder_step` apart."""
+
+    @property
+    def holder_step(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Sliding(PoolingWindow):
+    length: int
+    count: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+
+    @classmethod
+    def identity(cls, length: int) -> Sliding:
+        return cls(length, length)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.kernel == 1 and self.stride == 1
+
+    @property
+    def extent(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def pace(self) -> float:
+        return self.stride
+
+    @property
+    def most_taps(self) -> int:
+        return min(self.kernel, -(-self.length // self.dilation))
+
+    @property
+    def dropped(self) -> int:
+        """The voxels past the last window."""
+        return max(0, self.length - self._end(self.count - 1))
+
+    @property
+    def index_map(self) -> IndexMap:
+        return IndexMap(self.stride, (self.extent - 1) / 2 - self.low)
+
+    @property
+    def shares_voxels(self) -> bool:
+        return self.extent > self.stride and self.count > 1
+
+    @property
+    def holder_step(self) -> int:
+        return self.dilation // math.gcd(self.stride, self.dilation)
+
+    def _end(self, output: int) -> int:
+        return output * self.stride - self.low + self.extent
+
+    def inputs(self, outputs: slice) -> slice:
+        if outputs.stop - outputs.start == self.count:
+            return slice(0, self.length)
+        start = max(0, outputs.start * self.stride - self.low)
+        return slice(start, min(self.length, self._end(outputs.stop - 1)))
+
+    def span(self, outputs: int) -> int:
+        if outputs >= self.count:
+            return self.length
+        return min(self.length, (outputs - 1) * self.stride + self.extent)
+
+    def part(self, outputs: slice) -> Sliding:
+        count = outputs.stop - outputs.start
+        if count == self.count:
+            return self
+        inputs = self.inputs(outputs)
+        low = inputs.start - (outputs.start * self.stride - self.low)
+        high = min(self.high, max(0, self._end(outputs.stop - 1) - self.length))
+        return Sliding(inputs.stop - inputs.start, count, self.kernel, self.stride, self.dilation, low, high)
+
+    def taps(self) -> Taps:
+        starts = np.arange(self.count, dtype=np.int64) * self.stride - self.low
+
+        def taps_before(limit: int) -> np.ndarray:
+            return np.clip(-((starts - limit) // self.dilation), 0, self.kernel)
+
+        skipped = taps_before(0)
+        real = taps_before(self.length) - skipped
+        return Taps(starts + skipped * self.dilation, real, taps_before(self.length + self.high))
+
+    def touching(self, first: int, last: int) -> tuple[int, int]:
+        return (first + self.low - self.extent) // self.stride + 1, (last + self.low) // self.stride
+
+    def holders(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        padded = inputs + self.low
+        first = np.maximum((padded - self.extent) // self.stride + 1, 0)
+        last = np.minimum(padded // self.stride, self.count - 1)
+        # Window i holds the voxel where i * stride = padded (mod dilation).
+        common, step = math.gcd(self.stride, self.dilation), self.holder_step
+        first += (padded // common % step * pow(self.stride // common, -1, step) - first) % step
+        return first, np.where(padded % common == 0, np.maximum((last - first) // step + 1, 0), 0)
+
+
+@dataclass(frozen=True)
+class Adaptive(PoolingWindow):
+    """Window `i` of `outputs` over `voxels` spans floor(i * voxels / outputs) to ceil((i + 1) * ...).
+
+    A part holds `count` of them from number `skipped` on.
+    """
+
+    length: int
+    count: int
+    voxels: int
+    outputs: int
+    skipped: int = 0
+    dilation: int = 1
+
+    @classmethod
+    def over(cls, length: int, count: int) -> PoolingWindow:
+        if length % count == 0:
+            return Sliding(length, count, length // count, length // count)
+        return cls(length, count, length, count)
+
+    @property
+    def _origin(self) -> int:
+        return self.skipped * self.voxels // self.outputs
+
+    @property
+    def pace(self) -> float:
+        return self.voxels / self.outputs
+
+    @property
+    def most_taps(self) -> int:
+        latest_phase = self.outputs - math.gcd(self.voxels, self.outputs)
+        return min(self.length, -(-(self.voxels + latest_phase) // self.outputs))
+
+    @property
+    def index_map(self) -> IndexMap:
+        return IndexMap(self.pace, self.pace / 2 - 0.5)
+
+    @property
+    def shares_voxels(self) -> bool:
+        return True
+
+    def inputs(self, outputs: slice) -> slice:
+        start = (self.skipped + outputs.start) * self.voxels // self.outputs
+        stop = -(-(self.skipped + outputs.stop) * self.voxels // self.outputs)
+        return slice(start - self._origin, stop - self._origin)
+
+    def span(self, outputs: int) -> int:
+        return min(self.length, outputs * self.voxels // self.outputs + 2)
+
+    def part(self, outputs: slice) -> Adaptive:
+        inputs = self.inputs(outputs)
+        count = outputs.stop - outputs.start
+        # The pattern repeats, and a small phase keeps the products in `taps` within 64 bits.
+        skipped = (self.skipped + outputs.start) % (self.outputs // math.gcd(self.voxels, self.outputs))
+        return Adaptive(inputs.stop - inputs.start, count, self.voxels, self.outputs, skipped)
+
+    def taps(self) -> Taps:
+        edges = np.arange(self.count + 1, dtype=np.int64) * self.voxels + self._phase
+        first = edges[:-1] // self.outputs
+        real = -(-edges[1:] // self.outputs) - first
+        return Taps(first, real, real)
+
+    @property
+    def _phase(self) -> int:
+        return self.skipped * self.voxels % self.outputs
+
+    def touching(self, first: int, last: int) -> tuple[int, int]:
+        start, stop = first * self.outputs - self._phase, (last + 1) * self.outputs - self._phase
+        return start // self.voxels, (stop - 1) // self.voxels
+
+    def holders(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        starts = inputs * self.outputs - self._phase
+        first = np.maximum(starts // self.voxels, 0)
+        last = np.minimum((starts + self.outputs - 1) // self.voxels, self.count - 1)
+        return first, np.maximum(last - first + 1, 0)
+
+
+def input_region(reaches: Sequence[Reach], region: Region) -> Region:
+    return tuple(reach.inputs(part) for reach, part in zip(reaches, region, strict=True))
+
+
+def parts(windows: Sequence[Window], region: Region) -> tuple[Window, ...]:
+    return tuple(window.part(part) for window, part in zip(windows, region, strict=True))

@@ -1,0 +1,101 @@
+"""Turns the window options into one window per axis, and refuses the impossible ones."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from poolcli.errors import DataError, UsageError
+from poolcli.model.volume import Volume
+from poolcli.model.window import Adaptive, PoolingWindow, Sliding
+from poolcli.plan.axes import values_by_axis
+from poolcli.plan.request import Request
+from poolcli.plan.values import PerAxis
+
+_LONGEST_EXTENT = 2**48
+
+
+class PaddingError(UsageError, DataError):
+    """Padding that no data could make right, though it takes the data to name the axis."""
+
+
+def make_windows(volume: Volume, pooled: tuple[int, ...], request: Request) -> tuple[PoolingWindow, ...]:
+    """One window per shown axis."""
+    windows: list[PoolingWindow] = [Sliding.identity(length) for length in volume.shape]
+    sizes = values_by_axis(request.sizes, volume, pooled)
+    if request.form == "size":
+        for axis in pooled:
+            windows[axis] = Adaptive.over(volume.shape[axis], sizes[axis])
+        return tuple(windows)
+
+    if request.form == "factor" and request.sizes.is_single:
+        sizes = {axis: size if volume.shape[axis] > 1 else 1 for axis, size in sizes.items()}
+    strides = values_by_axis(request.stride, volume, pooled)
+    dilations = values_by_axis(request.dilation, volume, pooled)
+    paddings = {} if isinstance(request.padding, str) else _sides(request.padding, volume, sizes)
+    for axis in pooled:
+        stride = strides.get(axis, sizes[axis] if request.stride_is_kernel else 1)
+        low, high = paddings.get(axis, (0, 0))
+        window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
+        window = _counted(window, request)
+        if problem := _problem(window):
+            name = f"axis {axis} ({volume.axes[axis]})"
+            if max(low, high) >= window.extent:
+                raise PaddingError(f"Along {name}, {problem}")
+            raise DataError(f"{name} has {window.length} voxels, and {problem}")
+        windows[axis] = window
+    return tuple(windows)
+
+
+def _sides(
+    padding: PerAxis[int | tuple[int, int]], volume: Volume, kernels: dict[int, int]
+) -> dict[int, tuple[int, int]]:
+    pooled = tuple(sorted(kernels))
+    plain = [value for value in padding.values if isinstance(value, int)]
+    if not padding.letters and len(plain) == len(padding.values) == 2 * len(pooled):
+        return dict(zip(pooled, zip(plain[::2], plain[1::2], strict=True), strict=True))
+    if not padding.letters and len(padding.values) not in (1, len(pooled)):
+        raise DataError(
+            f"--padding has {len(padding.values)} values for {len(pooled)} pooled axes. "
+            f"Give 1, {len(pooled)} (one per axis) or {2 * len(pooled)} (a low and a high per axis)."
+        )
+    is_one_number = padding.is_single and bool(plain)
+    return {
+        axis: (value, value) if isinstance(value, int) else value
+        for axis, value in values_by_axis(padding, volume, pooled).items()
+        if kernels[axis] > 1 or not is_one_number
+    }
+
+
+def _counted(window: Sliding, request: Request) -> Sliding:
+    length, stride = window.length, window.stride
+    if request.padding in ("same", "same-lower"):
+        count = -(-length // stride)
+        total = max((count - 1) * stride + window.extent - length, 0)
+        low = total // 2 if request.padding == "same" else total - total // 2
+        return replace(window, count=count, low=low, high=total - low)
+    room = length + window.low + window.high - window.extent
+    if not request.ceil:
+        return replace(window, count=room // stride + 1)
+    count = -(-room // stride) + 1
+    return replace(window, count=count - ((count - 1) * stride >= length + window.low))
+
+
+def _problem(window: Sliding) -> str | None:
+    extent = window.extent
+    described = f"a window of {window.kernel}"
+    if window.dilation > 1:
+        described += f" with dilation {window.dilation} (extent {extent})"
+    if extent > _LONGEST_EXTENT:
+        return f"{described} is too long. Use a smaller kernel or dilation."
+    if max(window.low, window.high) >= extent:
+        return (
+            f"padding of {max(window.low, window.high)} is too much for {described}. Keep it under {extent}."
+        )
+    if window.count < 1:
+        return f"{described} does not fit, so the output would have size 0. Use a smaller kernel, or padding."
+    # Only a window that starts in the padding can step over the axis. Its phases repeat within length + 1.
+    for output in range(min(window.count, window.length + 1) if window.dilation > window.length else 0):
+        start = output * window.stride - window.low
+        if start < 0 and start % window.dilation >= window.length:
+            return f"window {output} holds only padding, given {described}. Use less dilation or padding."
+    return None

@@ -1,0 +1,117 @@
+"""Makes one block of a stage: reads its inputs, runs the step, and lays the result out for the sink."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from poolcli.errors import reading
+from poolcli.formats.base import Source
+from poolcli.kernels.scratch import aligned_bytes
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.plan.ports import Port
+from poolcli.run.stages import Stage
+
+_TRANSPOSED_RUN = 32
+
+
+class Buffers:
+    """One thread's block buffers, reused from block to block."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, np.ndarray] = {}
+
+    def take(self, name: object, shape: Shape, dtype: np.dtype, most_bytes: int) -> np.ndarray:
+        if name not in self._held:
+            self._held[name] = aligned_bytes(most_bytes)
+        return np.ndarray(shape, dtype, self._held[name])
+
+
+class ForwardReader:
+    """Reads overlapping blocks from a source that cannot go back, by copying the overlap from the last one.
+
+    Only a read changes a block, and reads come one at a time, so the last block is still as it was read.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._last: tuple[Region, np.ndarray] | None = None
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        fresh, rest = region, out
+        if self._last and all(
+            new.start < old.stop and old.start < new.stop
+            for new, old in zip(region, self._last[0], strict=True)
+        ):
+            before, block = self._last
+            axis = next((axis for axis, part in enumerate(region) if part != before[axis]), 0)
+            pitch = math.prod(out.shape[axis + 1 :])
+            kept = (before[axis].stop - region[axis].start) * pitch
+            out.reshape(-1)[:kept] = block.reshape(-1)[block.size - kept :]
+            fresh = (*region[:axis], slice(before[axis].stop, region[axis].stop), *region[axis + 1 :])
+            rest = out.reshape(-1)[kept:].reshape(region_shape(fresh))
+        if rest.size:
+            self._source.read(fresh, rest)
+        self._last = region, out
+
+
+def _in_step_order(block: np.ndarray, port: Port) -> np.ndarray:
+    known = sorted((axis, at) for at, axis in enumerate(port.axes) if axis is not None)
+    added = [at for at, axis in enumerate(port.axes) if axis is None]
+    lengths = {axis: block.shape[at] for axis, at in known}
+    shape = [lengths.get(axis, 1) for axis in range(len(port.reaches))]
+    return block.transpose([at for _, at in known] + added).reshape(shape)
+
+
+def _copy_across(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy between arrays of different memory order, in slices whose cache lines are used up while held."""
+    axis = min(range(target.ndim), key=lambda axis: (target.shape[axis] == 1, abs(target.strides[axis])))
+    step = _TRANSPOSED_RUN if abs(source.strides[axis]) > source.itemsize * 8 else target.shape[axis]
+    for start in range(0, target.shape[axis], step):
+        part = (*[slice(None)] * axis, slice(start, start + step))
+        target[part] = source[part]
+
+
+class BlockMaker:
+    def __init__(self, stage: Stage, sources: Sequence[Source]) -> None:
+        self._stage = stage
+        self._step = stage.step()
+        self._sources = sources
+        self._forward = {
+            at: ForwardReader(source) for at, source in enumerate(sources) if source.access.ordered
+        }
+        block = stage.schedule.grid.block
+        self._source_bytes = [port.block_bytes(block) for port in stage.source_ports]
+        self._voxels = math.prod(block)
+
+    def _read(self, at: int, region: Region, buffers: Buffers) -> np.ndarray:
+        port, source = self._stage.source_ports[at], self._sources[at]
+        own = port.region(region)
+        block = buffers.take(at, region_shape(own), source.volume.dtype, self._source_bytes[at])
+        with reading(self._stage.sources[at].path):
+            self._forward.get(at, source).read(own, block)
+        return _in_step_order(block, port)
+
+    def begin(self, region: Region, buffers: Buffers) -> dict[int, np.ndarray]:
+        """Read from the ordered sources. Call it for one block at a time, in the grid's order."""
+        return {at: self._read(at, region, buffers) for at in self._forward}
+
+    def make(self, region: Region, begun: dict[int, np.ndarray], buffers: Buffers) -> np.ndarray:
+        inputs = [
+            begun[at] if at in begun else self._read(at, region, buffers) for at in range(len(self._sources))
+        ]
+        step, port, dtype = self._step, self._stage.sink_port, self._stage.sink.volume.dtype
+        result = inputs[0]
+        if step.needs_output:
+            result = buffers.take(
+                "result", region_shape(region), step.dtype, self._voxels * step.dtype.itemsize
+            )
+            step.compute(inputs, result, region)
+        shape = region_shape(port.region(region))
+        if result.dtype == dtype and result.flags.c_contiguous and not port.transposes:
+            return result.reshape(shape)
+        laid_out = buffers.take("laid out", shape, dtype, self._voxels * dtype.itemsize)
+        _copy_across(_in_step_order(laid_out, port), result)
+        return laid_out

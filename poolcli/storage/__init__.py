@@ -1,0 +1,1 @@
+"""Where files lie, and how an output appears whole. Only this package knows the operating system."""

@@ -1,0 +1,163 @@
+"""What differs between Linux, macOS and Windows: reading in place, locks, trust and the machine's size."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import io
+import logging
+import math
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+if sys.platform == "win32":
+    import msvcrt
+
+    # Windows has one position for each descriptor, and no call that reads or writes beside it.
+    _position_locks = [threading.Lock() for _ in range(64)]
+
+    @contextlib.contextmanager
+    def _at(descriptor: int, offset: int, mode: str) -> Iterator[io.FileIO]:
+        with _position_locks[descriptor % 64], io.FileIO(descriptor, mode, closefd=False) as file:
+            file.seek(offset)
+            yield file
+
+    def _read_some(descriptor: int, view: memoryview, offset: int) -> int:
+        with _at(descriptor, offset, "r") as file:
+            return file.readinto(view)
+
+    def _write_some(descriptor: int, view: memoryview, offset: int) -> int:
+        with _at(descriptor, offset, "w") as file:
+            return file.write(view)
+
+    def _lock(descriptor: int) -> None:
+        # Locked bytes cannot be read, so it is one far past the content.
+        with _at(descriptor, 2**30, "w"):
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+    def is_private(status: os.stat_result) -> bool:
+        """Windows shows no owner or mode here. A user's own cache folder is private by default."""
+        return True
+
+else:
+    import fcntl
+
+    _MOST_BYTES = 2**30  # macOS refuses a call of 2 GiB or more.
+
+    def _read_some(descriptor: int, view: memoryview, offset: int) -> int:
+        return os.preadv(descriptor, [view[:_MOST_BYTES]], offset)
+
+    def _write_some(descriptor: int, view: memoryview, offset: int) -> int:
+        return os.pwrite(descriptor, view[:_MOST_BYTES], offset)
+
+    def _lock(descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def is_private(status: os.stat_result) -> bool:
+        """Whether only this user and the administrator can write a file or folder."""
+        return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def read_into(descriptor: int, view: memoryview, offset: int) -> int:
+    """Fill `view` from `offset` on, from any thread. Returns the bytes read: fewer only at the file's end."""
+    done = 0
+    while done < len(view) and (count := _read_some(descriptor, view[done:], offset + done)):
+        done += count
+    return done
+
+
+def read_at(descriptor: int, length: int, offset: int) -> bytearray:
+    content = bytearray(length)
+    del content[read_into(descriptor, memoryview(content), offset) :]
+    return content
+
+
+def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int) -> None:
+    view, done = memoryview(data), 0
+    while done < len(view):
+        done += _write_some(descriptor, view[done:], offset + done)
+
+
+def open_shared(path: Path) -> io.FileIO:
+    """Open a file to read and write, creating it if need be and keeping what it holds. No link is followed."""
+    extra = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+    return io.FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | extra, 0o666))
+
+
+# Every run takes a lock, and importing filelock would add 30 ms to each.
+def try_lock(descriptor: int) -> bool | None:
+    """Take a lock that ends with the descriptor. False if another holds it, None where there are no locks."""
+    try:
+        _lock(descriptor)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        log.info("This file system has no locks (%s).", error.strerror)
+        return None
+    return True
+
+
+@contextlib.contextmanager
+def taking_turns(marker: Path, patience: float) -> Iterator[None]:
+    """Keep out other processes that use `marker`, but wait for them no longer than `patience` seconds."""
+    deadline = time.monotonic() + patience
+    with contextlib.ExitStack() as stack:
+        try:
+            while time.monotonic() < deadline:
+                with contextlib.ExitStack() as attempt:
+                    file = attempt.enter_context(open_shared(marker))
+                    if try_lock(file.fileno()) is not False and is_still_at(file, marker):
+                        attempt.pop_all()
+                        stack.callback(release, file, marker)
+                        break
+                time.sleep(0.005)
+            else:
+                log.info("Going on without the lock %s, which another process holds.", marker)
+        except OSError as error:
+            log.info("Going on without the lock %s: %s.", marker, error.strerror)
+        yield
+
+
+def is_still_at(file: io.FileIO, path: Path) -> bool:
+    """Whoever held a lock before may have removed its file since it was opened."""
+    try:
+        return not file.closed and os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def release(file: io.FileIO, path: Path) -> None:
+    """Close a locked file and remove it. Windows removes only a closed file, and none that another has open."""
+    if sys.platform == "win32":
+        file.close()
+    with file, contextlib.suppress(OSError):
+        path.unlink()
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("POOLCLI_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("poolcli", appauthor=False)
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _container_quota() or cpus)
+
+
+@functools.cache
+def _container_quota() -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return None

@@ -1,0 +1,321 @@
+"""--resume: runs that are killed, refused or carried on from a damaged journal."""
+
+import collections
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+
+import nibabel
+import numpy as np
+import pytest
+import zarr
+
+from poolcli.formats.zarr.writing import ZarrSink
+from poolcli.run import journal
+from poolcli.run.workspace import Workspace
+from tests import oracle
+from tests.command import invoke
+
+VALUES = np.random.default_rng(6).integers(1, 60000, (45, 124, 130), "u2")
+SMALL_BLOCKS = ["--memory", "200K", "--chunks", "8,16,16"]
+POOL = ["avg", "--factor", 2, *SMALL_BLOCKS]
+PYRAMID = ["pyramid", "--levels", 3, *SMALL_BLOCKS]
+
+# The command, killed when a block is written but not yet recorded. Other threads are wherever they happen to be.
+DOOMED = """
+import itertools, os, signal, sys
+from poolcli.__main__ import main
+from poolcli.run.journal import Journal
+calls, last, record = itertools.count(), int(sys.argv.pop(1)), Journal.record
+Journal.record = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == last else record(*args)
+main()
+"""
+
+
+def halved(values):
+    return oracle.fast_pool(values, oracle.by_factor(values.shape, (2, 2, 2)), "avg")
+
+
+POOLED = halved(VALUES)
+LEVELS = {"avg": [POOLED], "pyramid": [VALUES, POOLED, halved(POOLED)]}
+
+
+class Run:
+    """One command's files, and the ways in which it can end."""
+
+    def __init__(self, folder, command=POOL, name="in.npy"):
+        self.source, self.output = folder / name, folder / "out.zarr"
+        self.workspace = folder / ".out.zarr.poolcli-resume"
+        self.log, self.head = self.workspace / "journal.log", self.workspace / "journal.json"
+        self.store = self.workspace / "new" / "out.zarr"
+        self.arguments = [*command, self.source, self.output]
+        if name.endswith(".npy"):
+            np.save(self.source, VALUES)
+        elif name.endswith(".zarr"):
+            np.save(folder / "in.npy", VALUES)
+            invoke("pyramid", "--chunks", "8,32,32", folder / "in.npy", self.source)
+        else:
+            nibabel.save(nibabel.Nifti1Image(VALUES.T, np.eye(4)), self.source)
+
+    def kill(self, after, *more):
+        arguments = map(str, [after, *self.arguments, "--resume", *more])
+        ended = subprocess.run([sys.executable, "-c", DOOMED, *arguments], capture_output=True, timeout=120)
+        assert ended.returncode == -signal.SIGKILL, ended.stderr
+        assert not self.output.exists()
+
+    def resume(self, *more, fail_after=None):
+        """The (stage, block) pairs that it finished. With `fail_after`, the disk fills after that many."""
+        finished, record = [], journal.Journal.record
+
+        def counting(self, stage, block):
+            if len(finished) == fail_after:
+                raise OSError(28, os.strerror(28))
+            finished.append((stage, block))
+            record(self, stage, block)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(journal.Journal, "record", counting)
+            invoke(*self.arguments, "--resume", *more, status=int(fail_after is not None))
+        return finished
+
+    def refusal(self, *more):
+        log = self.log.read_bytes()
+        message = " ".join(invoke(*self.arguments, "--resume", *more, status=1).stderr.split())
+        assert "without --resume to start again" in message
+        assert self.log.read_bytes() == log
+        assert not self.output.exists()
+        return message
+
+    def recorded(self):
+        lines = [line.split() for line in self.log.read_text().splitlines() if line[0].isdigit()]
+        return [(int(stage), int(block) if block.isdigit() else None) for stage, block in lines]
+
+    def check(self, levels=None):
+        group = zarr.open_group(self.output, mode="r")
+        levels = levels or LEVELS[self.arguments[0]]
+        assert len(list(group.arrays())) == len(levels)
+        for index, expected in enumerate(levels):
+            np.testing.assert_array_equal(group[str(index)][...], expected)
+        assert not list(self.output.parent.glob(".*poolcli*"))
+        assert not list(self.output.rglob("*lock*"))
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    run = Run(tmp_path)
+    run.resume("--threads", 1, fail_after=6)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "spools"),
+    [
+        (["avg", "--factor", 2, "--memory", "200K", "--chunks", "x=65,y=62,z=1"], "in.nii.gz", False),
+        ([*PYRAMID, "--shards", "8,32,32"], "in.zarr", True),
+        (PYRAMID, "in.nii.gz", True),
+    ],
+)
+def test_killed_runs_redo_only_what_was_in_flight(tmp_path, command, name, spools):
+    run = Run(tmp_path, command, name)
+    unbroken = run.resume("--threads", 2)
+    shutil.rmtree(run.output)
+    first, second = sorted(random.Random(f"{command}{name}").sample(range(1, len(unbroken) - 1), 2))
+    run.kill(first, "--threads", 2)
+    assert len(run.recorded()) == first
+    assert (len(json.loads(run.head.read_text())["grids"]) > len(LEVELS[command[0]])) == spools
+    run.kill(second - first, "--threads", 5)
+    before = run.recorded()
+    assert len(before) == second
+    assert collections.Counter(before + run.resume("--threads", 1)) == collections.Counter(unbroken)
+    run.check()
+
+
+def test_a_run_carries_on_from_inside_every_stage(tmp_path):
+    run = Run(tmp_path, PYRAMID, "in.nii.gz")
+    unbroken = run.resume("--threads", 1)
+    shutil.rmtree(run.output)
+    ends = [at for at, (_, block) in enumerate(unbroken) if block is None]
+    finished = []
+    for point in sorted({1, *(end + step for end in ends for step in (-1, 0, 1))} - {len(unbroken)}):
+        finished += run.resume("--threads", 1, fail_after=point - len(finished))
+    assert finished + run.resume() == unbroken
+    run.check()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(["--factor", "z=1,y=2,x=2"], ["--ignore", 0], ["--dtype", "float32"], ["--axes", "xyz"]),
+        *(["--spacing", 2], ["--chunks", 8], ["--compress", "zstd"], ["--ngff", "0.4"], ["--memory", "1M"]),
+    ],
+    ids=lambda change: change[0],
+)
+def test_a_changed_option_is_refused_by_name(stopped, change):
+    assert change[0] in stopped.refusal(*change).partition("other options")[2].partition(")")[0]
+
+
+def test_a_refusal_loses_nothing(stopped):
+    stopped.arguments[0] = "max"
+    assert "--method" in stopped.refusal()
+    stopped.arguments[0] = "avg"
+    assert stopped.resume("--threads", 1)[0] == (0, 6)
+    stopped.check()
+
+
+def rewrite(path, run):
+    """Write the same bytes again, so that only the time of the last change gives it away."""
+    status = path.stat()
+    while path.stat().st_ctime_ns <= run.head.stat().st_mtime_ns:
+        path.write_bytes(path.read_bytes())
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_a_changed_file_is_refused(stopped):
+    rewrite(stopped.source, stopped)
+    assert "input has changed" in stopped.refusal()
+
+
+@pytest.mark.parametrize(
+    ("part", "removed"), [("0/c/5/3/4", False), ("0/c/0/0/0", True), ("zarr.json", False)]
+)
+def test_a_changed_store_is_refused(tmp_path, part, removed):
+    run = Run(tmp_path, name="in.zarr")
+    run.resume(fail_after=2)
+    rewrite(run.source / part, run)
+    if removed:
+        (run.source / part).unlink()
+    assert "input has changed" in run.refusal()
+
+
+def test_leftovers_are_never_trusted_without_resume(stopped):
+    np.save(stopped.source, VALUES * 0)  # Its chunks are not stored, so old ones would show.
+    invoke(*stopped.arguments)
+    stopped.check([POOLED * 0])
+
+
+def test_leftovers_that_were_half_cleared_are_not_trusted(stopped, monkeypatch):
+    def interrupted(path):
+        next(part for part in stopped.store.glob("0/c/0/*/*")).unlink()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "rmtree", interrupted)
+        Workspace(stopped.output, [stopped.output.name]).open()
+    assert stopped.resume("--threads", 1)[0] == (0, 0)
+    stopped.check()
+
+
+def test_a_run_that_finished_nothing_keeps_nothing(tmp_path):
+    Run(tmp_path).resume(fail_after=0)
+    assert os.listdir(tmp_path) == ["in.npy"]
+
+
+def test_only_zarr_resumes(tmp_path):
+    assert ".zarr" in invoke(*POOL[:3], "--resume", "in.npy", tmp_path / "out.nii", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("damage", "first"),
+    [
+        (lambda log: log + b"0 1", 6),
+        (lambda log: log + b"\0" * 40 + b"0 6\n0 end\n", 6),
+        (lambda log: log.replace(b"0 3\n", b"0 \xff\n") + b"0 end\n", 3),
+        (lambda log: b"", 0),
+    ],
+    ids=["torn", "zeros", "garbled", "empty"],
+)
+def test_a_damaged_log_is_trusted_up_to_the_damage(stopped, damage, first):
+    stopped.log.write_bytes(damage(stopped.log.read_bytes()))
+    assert stopped.resume("--threads", 1, fail_after=1) == [(0, first)]
+    assert stopped.resume("--threads", 1)[0] == (0, first + 1)
+    stopped.check()
+
+
+def test_a_damaged_head_is_refused(stopped):
+    head = json.loads(stopped.head.read_text())
+    for text, cause in [
+        (json.dumps(head)[:50], "damaged"),
+        ("[]", "damaged"),
+        (json.dumps(head | {"planned_for": {}}), "damaged"),
+        (json.dumps(head | {"planned_for": head["planned_for"] | {"threads": "2"}}), "damaged"),
+        (json.dumps(head | {"grids": []}), "other blocks"),
+        (json.dumps(head | {"version": 2}), "version 2"),
+    ]:
+        stopped.head.write_text(text)
+        assert cause in stopped.refusal()
+
+
+@pytest.mark.parametrize("layout", [[], ["--shards", "8,32,32"], ["--ngff", "0.4"]])
+def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
+    run = Run(tmp_path, [*POOL, *layout])
+    total = len(run.resume("--threads", 1))
+    shutil.rmtree(run.output)
+    with monkeypatch.context() as patch:
+        patch.setattr(journal.Journal, "_flush", lambda self: None)
+        run.resume("--threads", 1, fail_after=2)
+        flushed = set(run.store.rglob("*"))
+        run.log.write_text(run.log.read_text() + "flushed\n")
+        run.resume("--threads", 1, fail_after=total - 3)
+    lost = [path for path in set(run.store.rglob("*")) - flushed if path.is_file()]
+    assert lost
+    for path in lost:
+        os.truncate(path, path.stat().st_size // 2)
+    monkeypatch.setattr(journal, "_boot", lambda: "another")
+    assert run.resume("--threads", 1)[0] == (0, 2)
+    run.check()
+
+
+def test_a_spool_that_was_removed_before_a_reboot_is_made_again(tmp_path, monkeypatch):
+    run = Run(tmp_path, PYRAMID, "in.nii.gz")
+    unbroken = run.resume("--threads", 1)
+    shutil.rmtree(run.output)
+    run.resume("--threads", 1, fail_after=unbroken.index((2, 0)))
+    assert not list(run.workspace.glob("*.raw"))
+    run.log.write_text(run.log.read_text().replace("flushed\n", "").replace("\n1 1\n", "\nflushed\n1 1\n"))
+    monkeypatch.setattr(journal, "_boot", lambda: "another")
+    assert run.resume("--threads", 1) == [pair for pair in unbroken if pair != (1, 0)]
+    run.check()
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_kill_just_after_the_output_appears_is_harmless(tmp_path, monkeypatch, replaces):
+    run = Run(tmp_path)
+    if replaces:
+        zarr.create_group(run.output).create_array("0", data=POOLED * 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Workspace, "close", lambda self, keep: self._ownership.release())
+        run.resume("--force")
+    assert run.head.exists()
+    run.resume("--force")
+    run.check()
+
+
+JOURNAL_1 = """{
+ "version": 1,
+ "options": {"--ceil": "on", "--device": "cpu", "--chunks": "2,4,4", "--ngff": "0.5",
+             "--method": "avg", "--factor": "2", "--padding": "valid", "--memory": "400"},
+ "inputs": [["%s", 1152, %d]],
+ "grids": [[[8, 4, 4], [2, 4, 4], [0, 1, 2]]],
+ "planned_for": {"threads": 1, "spool_room": 1000000000, "allowance": 16777216}
+}"""
+
+
+def test_a_journal_of_version_1_opens(tmp_path, monkeypatch):
+    run = Run(tmp_path, ["avg", "--factor", 2, "--chunks", "2,4,4", "--memory", "400"])
+    values = VALUES[:16, :8, :8].astype("u1")
+    np.save(run.source, values)
+    with monkeypatch.context() as patch:
+        # Blocks hold a mark in place of their values, to show which of them are kept.
+        encode = ZarrSink.encode
+        patch.setattr(ZarrSink, "encode", lambda self, region, block: encode(self, region, block * 0 + 7))
+        run.resume("--threads", 1, fail_after=4)
+    run.head.write_text(JOURNAL_1 % (run.source.resolve(), run.source.stat().st_mtime_ns))
+    run.log.write_text("boot 0b0e7a52-0000-4000-8000-000000000000\n0 2\n0 0\nflushed\n0 1\n")
+    assert sorted(run.resume()[:-1]) == [(0, 1), (0, 3)]
+    expected = halved(values)
+    expected[0:2] = expected[4:6] = 7
+    run.check([expected])
