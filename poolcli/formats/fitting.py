@@ -70,11 +70,21 @@ def widen_type(volume: Volume, target: Target, held: Sequence[str]) -> Volume:
         rounds = dtype.kind in "iu" and dtype.itemsize == 8 and candidate.kind in "fc"
         if np.can_cast(dtype, candidate, "safe") and not rounds:
             return replace(volume, dtype=candidate)
+    for candidate in candidates if volume.value_range else ():
+        if _holds(candidate, *volume.value_range or ()):
+            return replace(volume, dtype=candidate)
     raise OutputError(
         target.path,
         f"this format cannot hold {dtype.name} values. Choose one of {', '.join(held)} with --dtype, "
         "or write .npy or .h5.",
     )
+
+
+def _holds(dtype: np.dtype, lowest: int, highest: int) -> bool:
+    """Whether every integer in the range is a value of this type."""
+    if dtype.kind == "f":
+        return max(-lowest, highest) <= 2 ** (np.finfo(dtype).nmant + 1)
+    return dtype.kind in "iu" and np.iinfo(dtype).min <= lowest and highest <= np.iinfo(dtype).max
 
 
 def choose_compression(target: Target, offered: Collection[str]) -> str | None:

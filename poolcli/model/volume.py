@@ -57,6 +57,8 @@ class Volume:
     scaling: Scaling | None = None
     fill: int | float | None = None
     """The stored value that marks a missing voxel; it may be NaN. Pooling skips it."""
+    value_range: tuple[int, int] | None = None
+    """Bounds on integer values that are tighter than their type's, so that another type may hold them."""
     labels: bool = False
     """The file declares that its values are label ids or indices into a palette of colours."""
     vector_frame: Frame | None = None

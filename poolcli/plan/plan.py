@@ -69,6 +69,10 @@ def plan_pooling(volume: Volume, request: Request, *, keep_scaling: bool = False
         count_pad=request.count_pad,
         power=request.power,
         percent=request.percent,
+        tie_order=_tie_order(volume, request) if method.name == "mode" and request.ties == "first" else (),
+        colour_axis=volume.order.index(volume.axes.index("c"))
+        if method.name == "mode" and volume.colour and volume.axis("c") not in pooled
+        else None,
     )
     output = volume.resampled(
         tuple(window.count for window in windows),
@@ -78,6 +82,9 @@ def plan_pooling(volume: Volume, request: Request, *, keep_scaling: bool = False
     if method.mixes_values:
         output = output.as_other_quantity() if method.grows else output.without_labels()
     output = replace(output, dtype=result_type, scaling=kept_scaling)
+    if method.grows and result_type.kind in "iu" and request.dtype is None:
+        lowest, highest = (extreme * operation.most_voxels for extreme in integer_range(stored))
+        output = replace(output, value_range=(lowest, highest))
     if volume.fill is not None and voxels.scaling:
         output = replace(output, fill=math.nan)
         operation = replace(operation, encoding=replace(voxels, fill=math.nan))
@@ -100,16 +107,21 @@ def plan_gradient(volume: Volume, upstream: Volume, request: Request) -> Plan:
     is_float = upstream.dtype.kind == "f"
     natural = upstream.dtype.newbyteorder("=") if is_float else np.dtype("float32")
     result_type = natural if request.dtype is None else request.dtype
-    by_priority = range(volume.ndim)[:: -1 if request.fortran_ties else 1]
     operation = replace(
         forward.operation,
         result_type=result_type,
         must_fit=result_type != natural,
-        tie_order=tuple(volume.order.index(axis) for axis in by_priority),
+        tie_order=_tie_order(volume, request),
         upstream=Encoding(upstream.dtype, upstream.scaling),
     )
     output = replace(forward.input.as_other_quantity(), dtype=result_type, scaling=None, fill=None)
     return replace(forward, output=output, operation=operation)
+
+
+def _tie_order(volume: Volume, request: Request) -> tuple[int, ...]:
+    return tuple(
+        volume.order.index(axis) for axis in range(volume.ndim)[:: -1 if request.fortran_ties else 1]
+    )
 
 
 def _voxels(volume: Volume, request: Request, *, scaled: bool) -> tuple[Encoding, tuple[str, ...]]:

@@ -68,6 +68,7 @@ class Request:
     power: float
     percent: Fraction
     fortran_ties: bool
+    ties: str
     preset: str | None
 
 
@@ -94,6 +95,7 @@ def make_request(
     power: Any = None,
     percent: Any = None,
     tie_order: str | None = None,
+    ties: str | None = None,
     preset: str | None = None,
     **unknown: Any,
 ) -> Request:
@@ -149,6 +151,7 @@ def make_request(
         percent=_percent(50 if percent is None else percent),
         fortran_ties=choice(tie_order or ("f" if matconvnet else "c"), ("c", "f"), "--tie-order") == "f",
         preset=preset,
+        ties=choice(ties or "first", ("first", "smallest"), "--ties"),
     )
 
 
