@@ -22,8 +22,8 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink, GzipSource, is_gzipped, open_content
 from poolcli.formats.raw import RawSink, RawSource, truncated
+from poolcli.formats.streams import GZIP_WRITING, GzipSink, Stream, StreamSource, codec_of, open_content
 from poolcli.model.access import Access
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.units import convert_time
@@ -56,7 +56,7 @@ class _Native:
                 self.take_footer(file)
         return self.known_footer or b""
 
-    def take_footer(self, file: BinaryIO) -> None:
+    def take_footer(self, file: BinaryIO | Stream) -> None:
         footer = bytearray()
         while piece := file.read(2**16):
             footer += piece
@@ -65,13 +65,14 @@ class _Native:
         self.known_footer = bytes(footer)
 
 
-class _MgzSource(GzipSource):
+class _MgzSource(StreamSource):
     def verify(self) -> None:
         native = self.volume.native
         assert isinstance(native, _Native)
         if native.known_footer is None:  # Otherwise the checksum behind it has been compared already.
-            self._skip_to(native.footer_offset)
-            native.take_footer(self._stream)
+            self.stream.seek(native.footer_offset)
+            native.take_footer(self.stream)
+            super().verify()
 
 
 def open_source(path: Path, pick: str | None) -> Source:
@@ -98,7 +99,8 @@ def open_source(path: Path, pick: str | None) -> Source:
         labels=intent == _LABEL_INTENT,
         native=native,
     )
-    source = (_MgzSource if is_gzipped(path) else RawSource)(path, DATA_OFFSET, volume)
+    codec = codec_of(path)
+    source = _MgzSource(path, DATA_OFFSET, volume, codec) if codec else RawSource(path, DATA_OFFSET, volume)
     try:
         # A series' time step is the one fact that cannot wait for the voxels to pass.
         if volume.ndim == 4 and 0 < (step := _parameters(native.footer())[0]) < math.inf:

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 from poolcli.errors import InputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import gzip_by_suffix, unchunked_warnings
-from poolcli.formats.gzip_stream import GZIP_WRITING, create_voxels, open_content, open_voxels
+from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
 

@@ -40,6 +40,14 @@ def truncated(path: Path, detail: str) -> InputError:
     return InputError(path, f"the file is truncated: {detail}. Copy or export it again.")
 
 
+def too_long(path: Path, spare: int, volume: Volume) -> InputError:
+    return InputError(
+        path,
+        f"it holds {volume.nbytes + spare:,} bytes of voxels, but its header describes {volume.nbytes:,}, "
+        "so the shape or type there may be wrong. Correct the header, or export it again.",
+    )
+
+
 def read_region(
     descriptor: int, offset: int, shape: Shape, region: Region, out: np.ndarray, path: Path
 ) -> None:

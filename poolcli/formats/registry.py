@@ -10,7 +10,7 @@ from typing import cast
 
 from poolcli.errors import InputError, UsageError, missing_extra, reading
 from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
-from poolcli.formats.gzip_stream import open_content
+from poolcli.formats.streams import open_content
 
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"

@@ -13,8 +13,8 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import MAX_METADATA_BYTES, ArrayEntry
-from poolcli.formats.gzip_stream import is_gzipped
 from poolcli.formats.hdf5 import heap
+from poolcli.formats.streams import refuse_compressed
 
 Attributes = dict[str, Any]
 
@@ -22,8 +22,7 @@ _MOST_LISTED = 12
 
 
 def open_file(path: Path) -> h5py.File:
-    if is_gzipped(path):
-        raise InputError(path, "an HDF5 file cannot be read while it is gzipped. Unpack it with gunzip.")
+    refuse_compressed(path, "an HDF5 file")
     try:
         # Blocks follow the chunks, so a chunk cache would only hold memory.
         return h5py.File(path, "r", rdcc_nbytes=0)

@@ -9,9 +9,9 @@ from pathlib import Path
 from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import ArrayEntry, Layout, Sink, Source, Target
 from poolcli.formats.fitting import MovedFrom, choose_compression, move_axes, unchunked_warnings, widen_type
-from poolcli.formats.gzip_stream import is_gzipped
 from poolcli.formats.mat import v5_sink, v5_source, variables
 from poolcli.formats.mat.variables import CLASS_TYPES, V5, Header
+from poolcli.formats.streams import refuse_compressed
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
 
@@ -26,8 +26,7 @@ _KEYWORDS = (
 def _version(path: Path) -> tuple[int, str]:
     version, order = variables.read_version(path)
     if version is None:
-        if is_gzipped(path):
-            raise InputError(path, "a MAT-file cannot be read while it is gzipped. Unpack it with gunzip.")
+        refuse_compressed(path, "a MAT-file")
         raise InputError(
             path, "it is damaged, or not a MAT-file of version 5 to 7.3. Save it again with save -v7."
         )

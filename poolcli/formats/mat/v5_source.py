@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
-import os
 import struct
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from isal import igzip_lib
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, damaged
 from poolcli.formats.base import Source
-from poolcli.formats.gzip_stream import MAX_DEFLATE_RATIO
 from poolcli.formats.mat.variables import HEADER_BYTES, V5, Header, Variable
-from poolcli.formats.raw import byte_view, read_region, runs, truncated
-from poolcli.model.access import Access
+from poolcli.formats.raw import RawSource, truncated
+from poolcli.formats.streams import Stream, StreamSource
 from poolcli.model.volume import Region, Volume
 
 INT8, INT32, UINT32, MATRIX, COMPRESSED = 1, 5, 6, 14, 15
@@ -27,7 +23,6 @@ CLASSES = (
     *("", "cell", "struct", "object", "char", "sparse", "double", "single", "int8", "uint8"),
     *("int16", "uint16", "int32", "uint32", "int64", "uint64", "function_handle", "opaque", "object"),
 )
-_STEP_BYTES = 2**18
 _MAX_FIELD_BYTES = 4096
 _MAX_VARIABLES = 2**17
 
@@ -36,84 +31,37 @@ class Element(NamedTuple):
     """Where a variable lies. Offsets into it count its inflated bytes, from its miMATRIX tag."""
 
     start: int
-    stop: int
     compressed: bool
     values_at: int = 0
     length: int = 0
 
 
-def _damaged(path: Path, cause: str) -> InputError:
-    return InputError(path, f"it is damaged ({cause}). Copy or export it again.")
+class _Fields:
+    """Walks through the tagged fields of one variable."""
 
-
-class _Cursor:
-    """Moves forward through one element, inflating it if need be."""
-
-    def __init__(self, path: Path, descriptor: int, element: Element, order: str) -> None:
-        self.position = 0
+    def __init__(self, path: Path, element: Element, order: str) -> None:
         self._path = path
-        self._descriptor = descriptor
-        self._element = element
         self._order = order
-        self._next_input = element.start
-        self._inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB) if element.compressed else None
-
-    def _some(self, most: int) -> bytes:
-        """Up to `most` bytes; none at the element's end."""
-        inflater = self._inflater
-        if inflater is None:
-            at = self._element.start + self.position
-            return os.pread(self._descriptor, max(0, min(most, self._element.stop - at)), at)
-        while not inflater.eof:
-            coded = b""
-            if inflater.needs_input:
-                count = min(max(most, 1024), self._element.stop - self._next_input)
-                coded = os.pread(self._descriptor, count, self._next_input)
-                self._next_input += len(coded)
-            starved = inflater.needs_input and not coded
-            try:
-                data = inflater.decompress(coded, most)
-            except igzip_lib.IsalError as error:
-                raise _damaged(self._path, f"its compressed data is wrong: {error}") from error
-            if data:
-                return bytes(data)
-            if starved and not inflater.eof:
-                raise truncated(self._path, "a compressed variable ends early")
-        return b""
-
-    def fill(self, view: memoryview) -> None:
-        while view:
-            data = self._some(min(len(view), _STEP_BYTES))
-            if not data:
-                raise truncated(self._path, "a variable ends early")
-            view[: len(data)] = data
-            view = view[len(data) :]
-            self.position += len(data)
+        self._start = 0 if element.compressed else element.start
+        self.file = Stream(path, "zlib", element.start) if element.compressed else path.open("rb")
+        self.position = 0
 
     def take(self, count: int) -> bytes:
-        data = bytearray(count)
-        self.fill(memoryview(data))
-        return bytes(data)
-
-    def skip_to(self, position: int) -> None:
-        if position < self.position:
-            raise ValueError("a compressed variable is read forward only")
-        if self._inflater is None:
-            self.position = position
-        while self.position < position:
-            self.take(min(position - self.position, _STEP_BYTES))
-
-    def drain(self) -> None:
-        """Reach the end, where the checksum is compared."""
-        while data := self._some(_STEP_BYTES):
-            self.position += len(data)
+        self.file.seek(self._start + self.position)
+        self.position += count
+        data = b""
+        while len(data) < count:
+            if not (piece := self.file.read(count - len(data))):
+                raise truncated(self._path, "a variable ends early")
+            data += piece
+        return data
 
     def tag(self) -> tuple[int, int, int]:
         """The next field's type and length, and where the one after it starts."""
         (first,) = struct.unpack(f"{self._order}I", self.take(4))
         if first >> 16:  # Up to four bytes of data share the tag's eight.
             if first >> 16 > 4:
-                raise _damaged(self._path, "a short field is too long")
+                raise damaged(self._path, "a short field is too long")
             return first & 0xFFFF, first >> 16, self.position + 4
         (length,) = struct.unpack(f"{self._order}I", self.take(4))
         return first, length, self.position + length + -length % 8
@@ -121,9 +69,9 @@ class _Cursor:
     def field(self) -> bytes:
         _, length, following = self.tag()
         if length > _MAX_FIELD_BYTES:
-            raise _damaged(self._path, f"a variable's header claims {length:,} bytes")
+            raise damaged(self._path, f"a variable's header claims {length:,} bytes")
         data = self.take(length)
-        self.skip_to(following)
+        self.position = following
         return data
 
 
@@ -132,22 +80,20 @@ def scan(path: Path, order: str) -> dict[Variable, Element]:
     found: dict[str, tuple[Variable, Element]] = {}
     size = path.stat().st_size
     position = HEADER_BYTES
-    with path.open("rb", buffering=0) as file:
+    with path.open("rb") as file:
         while position < size:
-            tag = os.pread(file.fileno(), 8, position).ljust(8, b"\0")
-            kind, length = struct.unpack(f"{order}II", tag)
+            file.seek(position)
+            kind, length = struct.unpack(f"{order}II", file.read(8).ljust(8, b"\0"))
             stop = position + 8 + length
             if stop > size:
                 raise truncated(path, f"a variable ends at byte {stop:,} but the file has {size:,}")
             if kind not in (MATRIX, COMPRESSED):
-                raise _damaged(path, f"no variable starts at byte {position:,}")
+                raise damaged(path, f"no variable starts at byte {position:,}")
             if len(found) >= _MAX_VARIABLES:
                 raise InputError(path, "it holds too many variables. Save the array in a file of its own.")
-            element = Element(position + 8 * (kind == COMPRESSED), stop, kind == COMPRESSED)
             if length:
-                variable, element = _read_header(
-                    path, _Cursor(path, file.fileno(), element, order), element, order
-                )
+                element = Element(position + 8 * (kind == COMPRESSED), kind == COMPRESSED)
+                variable, element = _read_header(path, element, order)
                 # The one without a name is MATLAB's own workspace. As in MATLAB, a later namesake wins.
                 if variable.name:
                     found[variable.name] = variable, element
@@ -155,114 +101,95 @@ def scan(path: Path, order: str) -> dict[Variable, Element]:
     return dict(found.values())
 
 
-def _read_header(path: Path, cursor: _Cursor, element: Element, order: str) -> tuple[Variable, Element]:
-    kind, length, _ = cursor.tag()
-    flag_bytes = cursor.field()
-    (flags,) = struct.unpack(f"{order}I", flag_bytes[:4].ljust(4, b"\0"))
-    if kind != MATRIX or not 0 < flags & 0xFF < len(CLASSES):
-        raise _damaged(path, "a variable has no known class")
-    matlab_class = CLASSES[flags & 0xFF]
-    shape = () if matlab_class == "opaque" else tuple(np.frombuffer(cursor.field(), f"{order}i4").tolist())
-    name = cursor.field().decode("utf-8", "replace")
+def _read_header(path: Path, element: Element, order: str) -> tuple[Variable, Element]:
+    fields = _Fields(path, element, order)
+    with fields.file:
+        kind, length, _ = fields.tag()
+        (flags,) = struct.unpack(f"{order}I", fields.field()[:4].ljust(4, b"\0"))
+        if kind != MATRIX or not 0 < flags & 0xFF < len(CLASSES):
+            raise damaged(path, "a variable has no known class")
+        matlab_class = CLASSES[flags & 0xFF]
+        lengths = b"" if matlab_class == "opaque" else fields.field()
+        name = fields.field().decode("utf-8", "replace")
+    if len(lengths) % 4:
+        raise damaged(path, f"{name} has no whole shape")
     if flags & LOGICAL_FLAG and matlab_class in CLASSES[6:16]:
         matlab_class = "logical"
+    shape = struct.unpack(f"{order}{len(lengths) // 4}i", lengths)
     variable = Variable(name, matlab_class, shape, bool(flags & COMPLEX_FLAG))
-    return variable, element._replace(values_at=cursor.position, length=8 + length)
-
-
-class _Part(NamedTuple):
-    """The real or the imaginary values, in the type that they are stored in."""
-
-    cursor: _Cursor
-    offset: int
-    dtype: np.dtype
-    following: int
+    return variable, element._replace(values_at=fields.position, length=8 + length)
 
 
 class V5Source(Source):
+    """Its parts are the real and the imaginary values, each in the type that it is stored in."""
+
     def __init__(self, path: Path, order: str, variable: Variable, element: Element) -> None:
         self.files = (path,)
         self.name = variable.name
-        self.compression = "gzip" if element.compressed else None
         self._path = path
         self._order = order
         self._variable = variable
         self._element = element
-        self._file = path.open("rb", buffering=0)
-        try:
-            if element.length > (element.stop - element.start) * (
-                MAX_DEFLATE_RATIO if element.compressed else 1
-            ):
-                raise truncated(path, f"{variable.name} promises more bytes than the file can hold")
-            self._parts = [self._open_part(element.values_at)]
-            if not element.compressed:
-                self._open_imaginary()
-        except BaseException:
-            self._file.close()
-            raise
-        stored = self._parts[0].dtype
+        self._parts: list[Source] = []
+        self._next_part = element.values_at
+        real = self._open_part()
+        stored = real.volume.dtype
         self._converts = stored.newbyteorder("=") != variable.dtype
         dtype = variable.dtype if self._converts else stored
-        self.volume = replace(Volume.plain(variable.shape, dtype, fortran=True), native=Header(V5))
-        self.access = Access(
-            ordered=element.compressed,
-            call_bytes=6 * _STEP_BYTES * element.compressed,
+        self.volume = replace(real.volume, dtype=dtype, native=Header(V5))
+        self.compression = real.compression
+        self.access = replace(
+            real.access,
+            call_bytes=real.access.call_bytes * (1 + variable.is_complex),
             block_copies=(stored.itemsize + 1) / dtype.itemsize * self._converts,
         )
+        if variable.is_complex and not element.compressed:
+            try:
+                self._open_part()
+            except InputError:
+                self.close()
+                raise
 
-    def _open_part(self, position: int) -> _Part:
-        cursor = _Cursor(self._path, self._file.fileno(), self._element, self._order)
-        cursor.skip_to(position)
-        kind, length, following = cursor.tag()
+    def _open_part(self) -> Source:
+        path, element, shape = self._path, self._element, self._variable.shape
+        fields = _Fields(path, element, self._order)
+        fields.position = self._next_part
+        with fields.file:
+            kind, length, self._next_part = fields.tag()
         if kind not in ELEMENT_TYPES:
-            raise _damaged(self._path, f"the values of {self.name} have no known type")
-        dtype = np.dtype(self._order + ELEMENT_TYPES[kind])
-        shape = self._variable.shape
-        if length != math.prod(shape) * dtype.itemsize or cursor.position + length > self._element.length:
-            raise _damaged(self._path, f"the shape of {self.name}, {shape}, does not match its stored bytes")
-        if not self._variable.is_complex and following < self._element.length:
-            raise _damaged(self._path, f"{self.name} holds more than its values")
-        return _Part(cursor, cursor.position, dtype, following)
-
-    def _open_imaginary(self) -> None:
-        if self._variable.is_complex and len(self._parts) == 1:
-            self._parts.append(self._open_part(self._parts[0].following))
+            raise damaged(path, f"the values of {self.name} have no known type")
+        volume = Volume.plain(shape, np.dtype(self._order + ELEMENT_TYPES[kind]), fortran=True)
+        if length != volume.nbytes or fields.position + length > element.length:
+            raise damaged(path, f"the shape of {self.name}, {shape}, does not match its stored bytes")
+        if not self._variable.is_complex and self._next_part < element.length:
+            raise damaged(path, f"{self.name} holds more than its values")
+        self._parts.append(
+            StreamSource(path, fields.position, volume, "zlib", start=element.start)
+            if element.compressed
+            else RawSource(path, element.start + fields.position, volume)
+        )
+        return self._parts[-1]
 
     def read(self, region: Region, out: np.ndarray) -> None:
         if not self._converts:
-            self._read_part(self._parts[0], region, out)
+            self._parts[0].read(region, out)
             return
         # In a compressed variable the imaginary part lies behind all the real one, so it is found late.
-        self._open_imaginary()
-        for part, target in zip(
-            self._parts, (out.real, out.imag) if len(self._parts) == 2 else (out,), strict=True
-        ):
-            stored = np.empty(out.shape, part.dtype)
-            self._read_part(part, region, stored)
+        if self._variable.is_complex and len(self._parts) == 1:
+            self._open_part()
+        targets = (out.real, out.imag) if self._variable.is_complex else (out,)
+        for part, target in zip(self._parts, targets, strict=True):
+            stored = np.empty(out.shape, part.volume.dtype)
+            part.read(region, stored)
             with np.errstate(all="ignore"):
                 target[...] = stored
-            exact = target.dtype == bool or np.can_cast(part.dtype, target.dtype)
+            exact = target.dtype == bool or np.can_cast(stored.dtype, target.dtype)
             if not exact and not np.array_equal(target, stored, equal_nan=True):
-                raise _damaged(self._path, f"the values of {self.name} do not fit its class")
-
-    def _read_part(self, part: _Part, region: Region, out: np.ndarray) -> None:
-        shape = self.volume.storage_shape
-        if self._element.compressed:
-            (start,), _ = runs(shape, region, out.itemsize)
-            part.cursor.skip_to(part.offset + start)
-            part.cursor.fill(byte_view(out))
-        else:
-            read_region(
-                self._file.fileno(), self._element.start + part.offset, shape, region, out, self._path
-            )
+                raise damaged(self._path, f"the values of {self.name} do not fit its class")
 
     def verify(self) -> None:
-        if self._element.compressed:
-            cursor = self._parts[-1].cursor
-            cursor.drain()
-            # Some writers leave out the last padding.
-            if cursor.position <= self._element.length - 8:
-                raise truncated(self._path, f"{self.name} ends early")
+        self._parts[-1].verify()
 
     def close(self) -> None:
-        self._file.close()
+        for part in self._parts:
+            part.close()

@@ -11,9 +11,9 @@ from mrcfile.utils import dtype_from_mode
 
 from poolcli.errors import InputError
 from poolcli.formats.base import MAX_METADATA_BYTES, Source
-from poolcli.formats.gzip_stream import open_content, open_voxels
 from poolcli.formats.mrc import header as fields
 from poolcli.formats.raw import truncated
+from poolcli.formats.streams import open_content, open_voxels
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.volume import Shape, Volume
 
@@ -96,7 +96,7 @@ def _shape(header: np.ndarray, path: Path) -> tuple[Shape, str]:
         if sections == 1:
             return (rows, columns), axes[1:]
         # Many tomograms have this space group too, but they sample z once for each section.
-        if depth == 1 or path.name.lower().removesuffix(".gz").endswith(_STACK_SUFFIXES):
+        if depth == 1 or path.name.lower().removesuffix(".gz").removesuffix(".bz2").endswith(_STACK_SUFFIXES):
             axes = "n" + axes[1:]
     return (sections, rows, columns), axes
 

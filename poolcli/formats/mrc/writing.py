@@ -19,9 +19,9 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink
 from poolcli.formats.mrc import header as fields
 from poolcli.formats.mrc.statistics import MeasuringSink, mark_undetermined
+from poolcli.formats.streams import GZIP_WRITING, GzipSink
 from poolcli.model.access import Access
 from poolcli.model.geometry import IndexMap
 from poolcli.model.volume import Volume
@@ -36,6 +36,8 @@ _SERIALEM_PIECE_COORDINATES = 2
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
+    if target.suffix.endswith(".bz2"):
+        raise OutputError(target.path, "bzip2 is read but not written. End the name in .gz instead.")
     gzipped = gzip_by_suffix(target, target.suffix.endswith(".gz"))
     if volume.dtype == np.uint8:
         volume = replace(volume, dtype=np.dtype("u2"))  # As mrcfile does: mode 0 is signed.

@@ -11,7 +11,6 @@ from nibabel.nifti1 import Nifti1Header, data_type_codes
 
 from poolcli.errors import InputError
 from poolcli.formats.base import Source
-from poolcli.formats.gzip_stream import open_content, open_voxels
 from poolcli.formats.nifti.header import (
     LABEL_INTENTS,
     LENGTH_BITS,
@@ -28,6 +27,7 @@ from poolcli.formats.nifti.header import (
 )
 from poolcli.formats.nifti.pairs import find_half, half_name, half_named
 from poolcli.formats.raw import RawSource
+from poolcli.formats.streams import open_content, open_voxels
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.volume import Scaling, Volume
 

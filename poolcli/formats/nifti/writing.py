@@ -20,7 +20,6 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.gzip_stream import GZIP_WRITING, create_voxels
 from poolcli.formats.nifti.header import (
     ALIGNED,
     COLOUR_TYPES,
@@ -38,6 +37,7 @@ from poolcli.formats.nifti.header import (
 )
 from poolcli.formats.nifti.pairs import half_name, half_named
 from poolcli.formats.nifti.reading import stated_scaling
+from poolcli.formats.streams import GZIP_WRITING, create_voxels
 from poolcli.model.access import Access
 from poolcli.model.geometry import IndexMap
 from poolcli.model.units import convert_length, convert_time

@@ -12,10 +12,10 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import Source
-from poolcli.formats.gzip_stream import is_gzipped
 from poolcli.formats.nrrd.encodings import TEXT_ENCODINGS, open_encoded
 from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header, damaged, read_header
 from poolcli.formats.raw import truncated
+from poolcli.formats.streams import refuse_compressed
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.units import length_unit, time_unit
 from poolcli.model.volume import Volume
@@ -33,8 +33,7 @@ _LETTERS_BY_LABEL = {"t": "t", "time": "t", "c": "c", "channel": "c", "n": "n"}
 
 
 def open_source(path: Path, pick: str | None) -> Source:
-    if is_gzipped(path):
-        raise InputError(path, "the whole NRRD file is gzipped, header included. Unpack it with gunzip.")
+    refuse_compressed(path, "a NRRD header")
     with path.open("rb") as file, np.errstate(all="ignore"):
         header = read_header(file, path)
         volume = _describe(header, path)

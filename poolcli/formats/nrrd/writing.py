@@ -19,10 +19,10 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.gzip_stream import GZIP_WRITING, GzipSink
 from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header
 from poolcli.formats.nrrd.reading import SEGMENTATION_KEY
 from poolcli.formats.raw import RawSink
+from poolcli.formats.streams import GZIP_WRITING, GzipSink
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
 
