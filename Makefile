@@ -57,13 +57,13 @@ test-cuda-sim: $(CUDA_READY)
 	$(MAKE) --no-print-directory -j2 cuda-simulate cuda-compile
 
 cuda-simulate:
-	NUMBA_ENABLE_CUDASIM=1 POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/cuda
+	NUMBA_ENABLE_CUDASIM=1 POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda
 
 cuda-compile:
-	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/cuda
+	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda
 
 test-cuda: $(CUDA_READY)
-	POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/cuda $(PYTEST_FLAGS)
+	POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda $(PYTEST_FLAGS)
 
 bench-cuda: $(CUDA_READY)
 	PYTHONPATH=. $(CUDA_PYTHON) -m benchmarks.cuda

@@ -1,1 +1,1 @@
-"""The CPU kernel provider: arrays in, arrays out. Only `jit` imports Numba, and only to compile."""
+"""Arrays in, arrays out: what the devices share, and a package for each."""

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from poolcli.kernels.launch import is_dense_from
+from poolcli.kernels.cpu.launch import is_dense_from
 from poolcli.kernels.scratch import scratch
 from poolcli.model.conversion import convert_into, kernel_result_type
 from poolcli.model.grid import relative, tiles

@@ -51,6 +51,10 @@ class Method:
     divides: bool = False
     grows: bool = False
     """Its results grow with the window, so they cannot share the input's scaling or be a pyramid level."""
+    largest: bool = False
+    """Of the extremes, it takes the upper one."""
+    votes: bool = False
+    """It takes the commonest value, so it has ties to settle."""
     takes_complex: bool = False
     parameter: Literal["power", "percent"] | None = None
 
@@ -68,7 +72,7 @@ METHODS = {
             divides=True,
             takes_complex=True,
         ),
-        Method("max", "The largest value in each window.", "fold", gradient="winner"),
+        Method("max", "The largest value in each window.", "fold", gradient="winner", largest=True),
         Method("min", "The smallest value in each window.", "fold", gradient="winner"),
         Method(
             "sum",
@@ -82,7 +86,10 @@ METHODS = {
         ),
         Method("median", "The middle value of each window; the lower one of two.", "select"),
         Method(
-            "mode", "The most frequent value in each window, for labels; the smallest on a tie.", "select"
+            "mode",
+            "The most frequent value in each window, for labels; the first on a tie.",
+            "select",
+            votes=True,
         ),
         Method("percentile", "The value at --percent of each sorted window.", "select", parameter="percent"),
         Method(

@@ -82,7 +82,7 @@ class Operation:
     @property
     def takes_largest(self) -> bool:
         """For max and min: whether the largest stored value wins."""
-        return (self.method.name == "max") != self.descending
+        return self.method.largest != self.descending
 
     def rank(self, voxels: int) -> int:
         """For median and percentile: the result's place among so many stored values, sorted upwards."""

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from poolcli.errors import DataError, one_line
+from poolcli.kernels.devices import make_step
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.tiling import TILE_BYTES
 from poolcli.model.grid import Grid
 from poolcli.model.volume import Volume
 from poolcli.model.window import input_region
 from poolcli.plan.plan import Plan
-from poolcli.run.devices import make_step
 from poolcli.run.threads import run_together
 
 

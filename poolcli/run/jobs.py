@@ -13,6 +13,7 @@ import numpy as np
 from poolcli.errors import DataError, UsageError, writing
 from poolcli.formats import registry
 from poolcli.formats.base import Source, Target
+from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
 from poolcli.model.methods import METHODS
 from poolcli.model.step import Copy
@@ -25,7 +26,6 @@ from poolcli.plan.pyramid import plan_base, plan_levels
 from poolcli.plan.request import Request
 from poolcli.plan.upstream import match_axes
 from poolcli.plan.values import PerAxis
-from poolcli.run.devices import make_step
 from poolcli.run.endpoints import InputFile, OutputFile, Readable, Spool, Writable
 from poolcli.run.settings import Settings
 from poolcli.run.stages import Stage, plan_stages

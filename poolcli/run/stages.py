@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from poolcli.kernels.devices import make_step
 from poolcli.model.operation import Operation
 from poolcli.model.step import Copy, Step
 from poolcli.model.volume import Volume
 from poolcli.plan.blocks import Budget, Schedule
 from poolcli.plan.ports import Port
 from poolcli.plan.route import Leg, plan_route
-from poolcli.run.devices import make_step
 from poolcli.run.endpoints import Readable, Spool, Writable
 
 

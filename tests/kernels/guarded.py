@@ -5,8 +5,9 @@ from unittest import mock
 
 import numpy as np
 
-from poolcli.kernels import scratch, tables
-from poolcli.kernels.provider import make_step
+from poolcli.kernels import scratch
+from poolcli.kernels.cpu import tables
+from poolcli.kernels.cpu.steps import make_step
 from poolcli.model.grid import Grid
 from poolcli.model.volume import Volume, region_shape
 from poolcli.model.window import input_region

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.kernels.jit.voxels import from_half
-from poolcli.kernels.specs import sorting_network
+from poolcli.kernels.cpu.jit.voxels import from_half
+from poolcli.kernels.cpu.specs import sorting_network
 from tests import oracle
 from tests.kernels.guarded import assert_same_bits, in_blocks, tuned_kernels
 from tests.strategies import voxels

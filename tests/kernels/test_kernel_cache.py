@@ -11,8 +11,8 @@ import pytest
 
 import poolcli
 from poolcli.kernels import cache
-from poolcli.kernels.forward import PoolingStep
-from poolcli.kernels.jit import compiler
+from poolcli.kernels.cpu.jit import compiler
+from poolcli.kernels.cpu.steps import PoolingStep
 from poolcli.model.volume import Volume
 from poolcli.plan.plan import plan_pooling
 from poolcli.plan.request import make_request

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.metadata
 import struct
 import threading
 import weakref
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from poolcli.errors import ResourceError
-from poolcli.kernels.cuda.cache import machine_code
+from poolcli.errors import ResourceError, one_line
+from poolcli.kernels.cache import cached
 from poolcli.kernels.cuda.gpu import Gpu, Launcher
 from poolcli.kernels.cuda.program import Launch
 from poolcli.kernels.cuda.specs import THREADS_PER_BLOCK, KernelSpec
@@ -52,6 +53,22 @@ def _words(value: Any) -> Iterator[int]:
             yield from _words(item)
     else:
         yield struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value
+
+
+def machine_code(spec: KernelSpec, capability: tuple[int, int]) -> list[bytes]:
+    """The kernel's name, and the cubin that holds it."""
+
+    def build() -> bytes:
+        try:
+            from poolcli.kernels.cuda.jit import compiler
+        except (ImportError, AttributeError) as error:  # As with a NumPy that is too new for numba-cuda.
+            raise ResourceError(
+                f"The CUDA compiler cannot start ({one_line(str(error))}). "
+                "Reinstall the 'cuda' extra, or use --device cpu."
+            ) from error
+        return compiler.compile_kernel(spec, capability)
+
+    return cached("cuda", (spec, capability, importlib.metadata.version("numba-cuda")), build).split(b"\n", 1)
 
 
 class RealGpu(Gpu):

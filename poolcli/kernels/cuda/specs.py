@@ -8,34 +8,10 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-import numpy as np
+from poolcli.kernels.specs import Reader
 
 THREADS_PER_BLOCK = 256
 MOST_UNROLLED_TAPS = 64
-
-
-def storage_type(dtype: str) -> np.dtype:
-    """The type behind a pointer to such voxels."""
-    return np.dtype({"bool": "uint8", "float16": "uint16"}.get(dtype, dtype))
-
-
-class Reader(NamedTuple):
-    dtype: str
-    scaled: bool = False
-    omits_nan: bool = False
-    ignores: bool = False
-    is_complex: bool = False
-    """Even elements are real parts, and odd ones imaginary."""
-
-    @property
-    def skips(self) -> bool:
-        return self.omits_nan or self.ignores
-
-    @property
-    def value_type(self) -> np.dtype:
-        if self.scaled:
-            return np.dtype("float64")
-        return np.dtype({"bool": "uint8", "float16": "float32"}.get(self.dtype, self.dtype))
 
 
 class Reduction(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numba import cuda
 
 from poolcli.kernels.cuda.gpu import is_simulated
-from poolcli.kernels.cuda.jit import converting, folding, gradients, selecting, winnings
+from poolcli.kernels.cuda.jit import folding, gradients, selecting, voxels
 from poolcli.kernels.cuda.jit.tools import Context, Helper, Job, scalar
 from poolcli.kernels.cuda.jit.walking import thread_work
 from poolcli.kernels.cuda.specs import (
@@ -26,16 +27,16 @@ from poolcli.kernels.cuda.specs import (
     SelectJob,
     SlabWinningsJob,
     WinningsJob,
-    storage_type,
 )
+from poolcli.kernels.specs import storage_type
 
 _JOBS: dict[type, Callable[[Any], Job]] = {
     FoldJob: folding.fold_job,
     SelectJob: selecting.select_job,
-    WinningsJob: winnings.winnings_job,
-    SlabWinningsJob: winnings.slab_winnings_job,
+    WinningsJob: gradients.winnings_job,
+    SlabWinningsJob: gradients.slab_winnings_job,
     NormGradientJob: gradients.norm_gradient_job,
-    ConvertJob: converting.convert_job,
+    ConvertJob: voxels.convert_job,
 }
 
 
@@ -106,3 +107,9 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     finally:
         nvjitlink.destroy(linker)
     return bytes(code)
+
+
+def compile_kernel(spec: KernelSpec, capability: tuple[int, int]) -> bytes:
+    """A line with the kernel's name, then its cubin."""
+    ptx = compile_ptx(spec, capability)
+    return re.findall(r"\.entry\s+([\w$]+)", ptx)[0].encode() + b"\n" + assemble(ptx, capability)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from poolcli.kernels.cuda.jit.tools import Helper, helper, scalar
-from poolcli.kernels.cuda.jit.voxels import encoder, extremes
+from poolcli.kernels.cuda.jit.voxels import encoder
 from poolcli.kernels.cuda.specs import Reduction
+from poolcli.kernels.specs import extremes
 
 # Scaled by this, the sum of any window of finite float64 values is finite.
 _HEADROOM = 2.0**-64

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, unrolled
-from poolcli.kernels.cuda.jit.voxels import emptiness, encoder, extremes, reading
+from poolcli.kernels.cuda.jit.voxels import emptiness, encoder, reading
 from poolcli.kernels.cuda.specs import SelectJob
+from poolcli.kernels.specs import extremes
 
 
 def _sorting(size: int) -> Helper:
@@ -74,7 +75,7 @@ def _commonest(job: SelectJob) -> Helper:
 def select_job(job: SelectJob) -> Job:
     read, encode, empty = reading(job.reader), encoder(job.result), emptiness(job.reader, job.result)
     values, size = job.reader.value_type, len(job.ranks)
-    filler, is_float = extremes(values).highest, values.kind == "f"
+    filler, is_float = extremes(values)[1], values.kind == "f"
     sort, pick = _sorting(size), _ranked(job) if job.pick == "rank" else _commonest(job)
 
     @helper

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit.tools import Helper, from_half, helper, product, scalar, to_half
-from poolcli.kernels.cuda.specs import Reader, storage_type
+from poolcli.kernels.cuda.jit.tools import Helper, Job, from_half, helper, product, rounded, scalar, to_half
+from poolcli.kernels.cuda.specs import ConvertJob
+from poolcli.kernels.specs import Reader, storage_type
+from poolcli.model.methods import integer_range
 
 
 @functools.cache
 def reading(reader: Reader) -> Helper:
     """(pointer, offset, numbers) -> the value, whether it is skipped, and whether that is for `ignore`."""
     is_half, is_bool, is_float = reader.dtype == "float16", reader.dtype == "bool", "float" in reader.dtype
-    _, scaled, omits_nan, ignores, is_complex = reader
+    _, scaled, omits_nan, ignores, _, is_complex = reader
     unscaled = scalar(Reader(reader.dtype).value_type)
 
     # Numba prunes branches on captured constants before it infers types, so the arms may differ in type.
@@ -67,12 +69,60 @@ def emptiness(reader: Reader, result: str) -> Helper:
     return empty
 
 
-class Extremes(NamedTuple):
-    lowest: Any
-    highest: Any
+def _converting(values: np.dtype, result: str) -> Helper:
+    """Value -> what is stored, and whether it fits."""
+    encode, is_half = encoder(result), result == "float16"
+
+    @helper
+    def to_float(value: Any) -> Any:
+        stored = encode(value)
+        overflowed = math.isinf(from_half(stored) if is_half else stored)
+        return stored, not overflowed or math.isinf(np.float64(value))
+
+    if "float" in result:
+        return to_float
+    lowest, highest = integer_range(np.dtype(result))
+    floor, ceiling = float(lowest), float(highest + 1)
+
+    @helper
+    def from_float(value: Any) -> Any:
+        whole = rounded(np.float64(value))
+        fits = floor <= whole < ceiling
+        return encode(whole if fits else np.float64(0)), fits
+
+    if values.kind == "f":
+        return from_float
+    own_lowest, own_highest = integer_range(values)
+    least, most = values.type(max(lowest, own_lowest)), values.type(min(highest, own_highest))
+
+    @helper
+    def from_integer(value: Any) -> Any:
+        return encode(value), least <= value <= most
+
+    return from_integer
 
 
-def extremes(dtype: np.dtype) -> Extremes:
-    if dtype.kind == "f":
-        return Extremes(dtype.type(-math.inf), dtype.type(math.inf))
-    return Extremes(dtype.type(np.iinfo(dtype).min), dtype.type(np.iinfo(dtype).max))
+def convert_job(job: ConvertJob) -> Job:
+    reader, to_complex = Reader(job.dtype), job.to_complex
+    read, convert = reading(reader), _converting(reader.value_type, job.result)
+    unfit_slot = 8 // np.dtype(job.dtype).itemsize
+
+    @helper
+    def begin(context: Any, spot: Any) -> Any:
+        return read(context.source, spot.source, context.numbers)[0]
+
+    @helper
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+        return state
+
+    @helper
+    def finish(state: Any, context: Any, spot: Any) -> None:
+        stored, fits = convert(state)
+        context.target[spot.target] = stored
+        if to_complex:
+            context.target[spot.target + 1] = 0
+        if not fits:
+            # Zero fits every type, so the value is its own flag. Any thread's value will do.
+            context.trouble[unfit_slot] = context.source[spot.source]
+
+    return Job(begin, visit, finish, job.dtype, job.result, trouble=job.dtype)

@@ -1,0 +1,1 @@
+"""The CPU's kernels. Only `jit` imports Numba, and only to compile."""

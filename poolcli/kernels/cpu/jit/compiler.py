@@ -1,0 +1,66 @@
+"""Compiles a spec with Numba: into a module that runs without Numba, or the ordinary way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+from llvmlite import binding as llvm
+from numba import types
+
+from poolcli.errors import ResourceError
+from poolcli.kernels.cpu.jit import distinct, fold, network, scan, windowwise, winner
+from poolcli.kernels.cpu.jit.lowering import Lowering
+from poolcli.kernels.cpu.jit.tools import Built
+from poolcli.kernels.cpu.specs import (
+    DistinctSpec,
+    FoldSpec,
+    NetworkSpec,
+    ScanSpec,
+    Spec,
+    WindowSpec,
+    WinnerSpec,
+)
+
+_BUILDERS: dict[type, Callable[[Any], Built]] = {
+    FoldSpec: fold.build,
+    ScanSpec: scan.build,
+    NetworkSpec: network.build,
+    WinnerSpec: winner.build,
+    WindowSpec: windowwise.build,
+    DistinctSpec: distinct.build,
+}
+
+
+class Compiled(NamedTuple):
+    code: Any
+    symbol: str
+    arguments: int
+
+
+def compile_ordinarily(spec: Spec, **options: Any) -> Compiled:
+    """Its code is a numba.cfunc."""
+    if numba.config.DISABLE_JIT:
+        raise ResourceError(
+            "A kernel must be compiled, and NUMBA_DISABLE_JIT forbids that. Unset it for one run."
+        )
+    function, pointees = _BUILDERS[type(spec)](spec)
+    signature = types.int64(*(types.CPointer(pointee) for pointee in pointees))
+    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False, **options)(function)
+    return Compiled(compiled, compiled.native_name, len(pointees))
+
+
+def compile_standalone(spec: Spec, machine: Any) -> Compiled:
+    """Its code is an LLVM module for `machine` to emit."""
+    lowered = compile_ordinarily(spec, pipeline_class=Lowering)
+    module = llvm.parse_assembly(lowered.code.inspect_llvm())
+    # Once the rest is internal, LLVM sees that a kernel never fails, and drops the code that reports it.
+    for function in module.functions:
+        if not function.is_declaration and function.name != lowered.symbol:
+            function.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_vectorization, tuning.slp_vectorization = True, False
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return lowered._replace(code=module)

@@ -1,0 +1,220 @@
+"""The GPU's step for host arrays, which travel in pieces through pinned buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import queue
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from poolcli.errors import ResourceError
+from poolcli.kernels.cuda.gpu import Gpu, Launcher, open_gpu
+from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, Program, aligned
+from poolcli.kernels.cuda.recipes import (
+    Recipe,
+    dense_program,
+    halved,
+    largest_piece,
+    transfer_bytes,
+    workspace_bytes,
+)
+from poolcli.model.grid import relative, tiles
+from poolcli.model.operation import Operation
+from poolcli.model.step import Step
+from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
+
+PAIRS = 4
+"""So many threads may use the GPU at once, which is enough to fill the bus."""
+# Pinning takes longer than copying, so buffers up to this size are kept between calls.
+_MOST_KEPT_BYTES = 256 * 2**20
+
+
+class _InFlight(NamedTuple):
+    program: Program
+    result: np.ndarray
+    trouble: np.ndarray
+    out: np.ndarray
+
+
+class Channel:
+    """Both buffers hold the inputs, the output and the workspace, of which the host has just the start."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._stream: int | None = None
+        self._host = np.empty(0, np.uint8)
+        self._address = self._device_bytes = 0
+        self._in_flight: _InFlight | None = None
+
+    def send(
+        self,
+        program: Program,
+        launchers: Sequence[Launcher],
+        inputs: dict[Buffer, np.ndarray],
+        out: np.ndarray,
+    ) -> None:
+        """Queue the work. `out` is filled by `collect`, or by the next `send`."""
+        self.collect()
+        starts, end = dict.fromkeys(Buffer, 0), 0
+        for buffer, array in (*inputs.items(), (Buffer.OUT, out)):
+            starts[buffer], end = end, end + aligned(array.nbytes)
+        starts[Buffer.WORKSPACE] = end
+        self._reserve(end + TROUBLE_BYTES, end + max(program.workspace_bytes, TROUBLE_BYTES))
+        if self._stream is None:
+            self._stream = self._gpu.new_stream()
+        gpu, host, stream = self._gpu, self._host, self._stream
+        addresses = [self._address + starts[buffer] for buffer in Buffer]
+        for buffer, array in inputs.items():
+            np.copyto(self._staged(starts[buffer], array), array)  # This settles the byte order too.
+        gpu.upload(self._address, host[: starts[Buffer.OUT]], stream)
+        gpu.clear(addresses[Buffer.WORKSPACE], TROUBLE_BYTES, stream)
+        for launch in launchers:
+            launch(addresses, stream)
+        gpu.download(host[starts[Buffer.OUT] : end + TROUBLE_BYTES], addresses[Buffer.OUT], stream)
+        result = self._staged(starts[Buffer.OUT], out)
+        self._in_flight = _InFlight(program, result, host[end : end + TROUBLE_BYTES], out)
+
+    def collect(self) -> None:
+        if self._in_flight and self._stream is not None:
+            (program, result, trouble, out), self._in_flight = self._in_flight, None
+            self._gpu.synchronize(self._stream)
+            program.raise_trouble(trouble)
+            np.copyto(out, result)
+
+    def rest(self) -> None:
+        """Drop what a failure left in flight, and buffers that are too large to keep."""
+        self._in_flight = None
+        if self._stream is not None:
+            self._gpu.synchronize(self._stream)
+        if self._device_bytes > _MOST_KEPT_BYTES:
+            self._host = np.empty(0, np.uint8)
+            self._release()
+
+    def _staged(self, start: int, like: np.ndarray) -> np.ndarray:
+        return self._host[start : start + like.nbytes].view(like.dtype.newbyteorder("=")).reshape(like.shape)
+
+    def _release(self) -> None:
+        address, self._address, self._device_bytes = self._address, 0, 0
+        if address:
+            self._gpu.release(address)
+
+    def _reserve(self, host_bytes: int, device_bytes: int) -> None:
+        if device_bytes > self._device_bytes:
+            self._release()
+            self._address, self._device_bytes = self._gpu.allocate(device_bytes), device_bytes
+        if host_bytes > len(self._host):
+            self._host = np.empty(0, np.uint8)  # So that the old and the new are never held together.
+            self._host = self._gpu.pinned(host_bytes)
+
+
+@functools.cache
+def idle_pairs(gpu: Gpu) -> queue.LifoQueue[tuple[Channel, Channel]]:
+    pairs: queue.LifoQueue[tuple[Channel, Channel]] = queue.LifoQueue()
+    for _ in range(PAIRS):
+        pairs.put((Channel(gpu), Channel(gpu)))
+    return pairs
+
+
+@contextlib.contextmanager
+def two_channels(gpu: Gpu) -> Iterator[tuple[Channel, Channel]]:
+    """While the host fills one, the other copies and computes. All results are in place at the end."""
+    pairs = idle_pairs(gpu)
+    pair = pairs.get()
+    try:
+        with gpu:
+            try:
+                yield pair
+                for channel in pair:
+                    channel.collect()
+            finally:
+                for channel in pair:
+                    channel.rest()
+    finally:
+        pairs.put(pair)
+
+
+PIECE_BYTES = 16 * 2**20
+# Below this, planning a second piece takes longer than the overlap saves.
+_LEAST_HALVED_BYTES = 2**20
+# A piece holds at least so many times one window, or large windows would be sent once for each output.
+_LEAST_WINDOWS = 8
+_MOST_KEPT_PROGRAMS = 64
+
+
+def make_step(operation: Operation) -> Step:
+    return CudaStep(open_gpu(), Recipe(operation))
+
+
+class CudaStep(Step):
+    def __init__(self, gpu: Gpu, recipe: Recipe) -> None:
+        self.shape, self.dtype, self.reaches = recipe.shape, recipe.dtype, recipe.reaches
+        self._gpu, self._recipe = gpu, recipe
+        self._least = (1,) * len(self.shape)
+        self._most_transfer = max(PIECE_BYTES, _LEAST_WINDOWS * transfer_bytes(recipe, self._least))
+        self._pieces: dict[Shape, Shape] = {}
+        self._programs: dict[Hashable, tuple[Program, list[Launcher]]] = {}
+
+    def scratch_bytes(self, block: Shape) -> int:
+        return 2 * (min(transfer_bytes(self._recipe, block), self._most_transfer) + TROUBLE_BYTES)
+
+    def share(self, threads: int) -> Shape:
+        """Filling the pinned buffers is the slowest part, so several threads do it."""
+        part = transfer_bytes(self._recipe, self.shape) / min(threads, PAIRS)
+        most = max(1.25 * part, 2 * self._most_transfer)
+        return largest_piece(
+            self._recipe, self.shape, lambda block: transfer_bytes(self._recipe, block) <= most
+        )
+
+    def _device_bytes(self, piece: Shape) -> int:
+        return transfer_bytes(self._recipe, piece) + workspace_bytes(self._recipe, piece)
+
+    @functools.cached_property
+    def _most_device_bytes(self) -> int:
+        """One channel's part of the free memory, with one part to spare."""
+        free, needed = self._gpu.free_bytes(), self._device_bytes(self._least)
+        if needed > free:
+            raise ResourceError(
+                f"One window needs {math.ceil(needed / 2**20)} MiB on the GPU, which has {free // 2**20} MiB "
+                "free. Use --device cpu."
+            )
+        return free // (2 * PAIRS + 1)
+
+    def _fits(self, most_device_bytes: int, piece: Shape) -> bool:
+        is_small = transfer_bytes(self._recipe, piece) <= self._most_transfer
+        return is_small and self._device_bytes(piece) <= most_device_bytes
+
+    def _piece(self, block: Shape) -> Shape:
+        """A block that would fit whole, as a file's does, is still halved, so that both streams have work."""
+        piece = largest_piece(self._recipe, block, functools.partial(self._fits, self._most_device_bytes))
+        if piece == block and max(block) > 1 and transfer_bytes(self._recipe, block) >= _LEAST_HALVED_BYTES:
+            return halved(self._recipe, block)
+        return piece
+
+    def _program(self, piece: Region) -> tuple[Program, list[Launcher]]:
+        """Most pieces are alike, and writing a program takes longer than the GPU needs to run it."""
+        geometry = self._recipe.geometry(piece)
+        if (found := self._programs.get(geometry)) is None:
+            program = dense_program(self._recipe, piece)
+            found = program, [self._gpu.launcher(launch) for launch in program.launches]
+            if len(self._programs) < _MOST_KEPT_PROGRAMS:
+                self._programs[geometry] = found
+        return found
+
+    def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        needed = [(Buffer(number), reaches) for number, reaches in enumerate(self.reaches) if reaches]
+        block = region_shape(region)
+        with two_channels(self._gpu) as channels:
+            if block not in self._pieces:
+                self._pieces[block] = self._piece(block)
+            for piece, channel in zip(tiles(region, self._pieces[block]), itertools.cycle(channels)):
+                views = {
+                    buffer: array[relative(input_region(reaches, piece), input_region(reaches, region))]
+                    for array, (buffer, reaches) in zip(inputs, needed, strict=True)
+                }
+                channel.send(*self._program(piece), views, out[relative(piece, region)])

@@ -1,0 +1,87 @@
+"""Every kind of kernel compiles for compute capability 9.0, with no GPU."""
+
+import re
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numba.cuda import dispatcher
+
+from poolcli.kernels.cuda import cache
+from poolcli.kernels.cuda.driver import _words
+from poolcli.kernels.cuda.jit import compiler
+from poolcli.kernels.cuda.recipes import Recipe, dense_program
+from poolcli.model.volume import Scaling, Volume
+from poolcli.plan.plan import plan_gradient, plan_pooling
+from poolcli.plan.request import make_request
+
+HOPPER = (9, 0)
+PADDED = {"kernel": 3, "stride": 2, "dilation": 3, "padding": 1}
+SKIPPING = {"nan": "omit", "ignore": 1}
+FORWARD = [
+    ("avg", "f4", {"factor": 2, "shape": (64, 64, 64)}),
+    ("avg", "f8", {"factor": 100, **SKIPPING}),
+    ("avg", "u1", {"size": 7, "shape": (20,)}),
+    ("avg", "i8", {**PADDED, "count_pad": True, "ignore": 1}),
+    ("avg", "c8", {"factor": 2, "nan": "omit", "scaled": True}),
+    ("sum", "u8", {"factor": 2, "dtype": "int8"}),
+    ("sum", "?", {"kernel": 70}),
+    ("max", "f2", {"factor": 2, **SKIPPING, "dtype": "uint8"}),
+    ("min", "f4", {"factor": 2, "shape": (2**32,)}),
+    ("lp", "i2", {"factor": 2, "power": 1.5, "dtype": "float16"}),
+    ("lp", "f8", {"factor": 2}),
+    ("median", "f4", {**PADDED, **SKIPPING}),
+    ("mode", "u8", {"factor": 4}),
+]
+BACKWARD = [
+    ("avg", "f4", {"size": 7, "shape": (20,), **SKIPPING}),
+    ("max", "f4", PADDED),
+    ("min", "u8", {"factor": 2}),
+    ("max", "f4", {"kernel": (11, 3), "stride": (1, 2), "shape": (20, 20)}),
+    ("lp", "f4", {"factor": 2}),
+    ("lp", "f8", {"factor": 2, "power": 3}),
+]
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    # compile_ptx takes a capability, but asks the current GPU for that of each device function.
+    monkeypatch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=HOPPER))
+
+
+def launches(method, stored, *, backward=False, shape=(200,), scaled=False, **options):
+    volume = replace(Volume.plain(shape, np.dtype(stored)), scaling=Scaling(2.0, 1.0) if scaled else None)
+    request = make_request(method, **options)
+    plan = plan_pooling(volume, request)
+    if backward:
+        plan = plan_gradient(volume, Volume.plain(plan.output.shape, np.dtype("f4")), request)
+    recipe = Recipe(plan.operation)
+    return dense_program(recipe, tuple(slice(0, length) for length in recipe.shape)).launches
+
+
+@pytest.mark.parametrize(
+    ("method", "stored", "options"),
+    FORWARD + [(method, stored, options | {"backward": True}) for method, stored, options in BACKWARD],
+)
+def test_kernels_compile(method, stored, options):
+    for launch in launches(method, stored, **options):
+        ptx = compiler.compile_ptx(launch.spec, HOPPER)
+        assert ".target sm_90" in ptx
+        assert not re.search(r"\b(atom|red)\.", ptx)
+        parameters = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1])
+        assert parameters == ["64"] * (len(launch.pointers) + len(list(_words(launch.arguments))))
+        assert compiler.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+
+
+def test_machine_code_is_cached_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("POOLCLI_CACHE_DIR", str(tmp_path))
+    spec, compiled, assemble = launches("max", "u1", factor=2)[0].spec, [], compiler.assemble
+    monkeypatch.setattr(compiler, "assemble", lambda *given: compiled.append(1) or assemble(*given))
+    name, code = cache.machine_code(spec, HOPPER)
+    assert name in code
+    assert (cache.machine_code(spec, HOPPER), len(compiled)) == ((name, code), 1)
+    (entry,) = tmp_path.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    cache.machine_code(spec, HOPPER)
+    assert len(compiled) == 2
