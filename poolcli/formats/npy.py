@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 from dataclasses import replace
 from pathlib import Path
+from tokenize import TokenError
 
 from numpy.lib import format as npy_format
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, damaged, damaged_on
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import gzip_by_suffix, unchunked_warnings
 from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
@@ -22,12 +23,16 @@ def open_source(path: Path, pick: str | None) -> Source:
     with open_content(path) as file:
         # NumPy reads as many header bytes as the file claims, so it gets a bounded copy.
         start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
-    major, _ = npy_format.read_magic(start)
-    read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
-    shape, fortran, dtype = read_header(start, max_header_size=_MAX_HEADER_BYTES)
+    # The header is a Python literal, so NumPy passes on the errors of Python's own parser.
+    with damaged_on(path, ValueError, TypeError, IndexError, SyntaxError, RecursionError, TokenError):
+        major, _ = npy_format.read_magic(start)
+        read_header = npy_format.read_array_header_1_0 if major == 1 else npy_format.read_array_header_2_0
+        shape, fortran, dtype = read_header(start, max_header_size=_MAX_HEADER_BYTES)
+    if major not in (1, 2, 3) or min(shape, default=0) < 0:
+        raise damaged(path, f"version {major}, shape {shape}")
     if dtype.hasobject:
         raise InputError(path, "it holds Python objects, which are never unpickled. Save a numeric array.")
-    return open_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran))
+    return open_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran), exact=True)
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -35,16 +40,18 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     shown = tuple(range(volume.ndim))
     spatial_order = [axis for axis in volume.order if axis in volume.spatial_axes] or list(volume.order)
     fortran = volume.order != shown and spatial_order == sorted(spatial_order, reverse=True)
-    warnings = unchunked_warnings(target)
-    if any(placement.spacing for placement in volume.geometry.placements):
-        warnings += ("A .npy file cannot hold the voxel size or position; write .h5 or .nii to keep them.",)
     return Layout(
-        replace(volume, order=shown[::-1] if fortran else shown, dtype=volume.dtype.newbyteorder("=")),
+        replace(
+            volume,
+            order=shown[::-1] if fortran else shown,
+            dtype=volume.dtype.newbyteorder("="),
+            scaling=None,
+        ),
         moved_from=shown,
         files=(target.path.name,),
         access=GZIP_WRITING if gzipped else Access(),
         compressed=gzipped,
-        warnings=warnings,
+        warnings=unchunked_warnings(target),
     )
 
 

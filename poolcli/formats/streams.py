@@ -1,4 +1,4 @@
-"""Voxels that are decoded forward only (gzip, bzip2, zlib or text), and gzip written on many threads."""
+"""Voxels that are decoded forward only (gzip, bzip2, zlib or text), and compressed on many threads."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import io
 import re
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from poolcli.model.volume import Region, Volume
 Codec = Literal["gzip", "bzip2", "zlib", "text"]
 
 GZIP_WRITING = Access(ordered=True, block_copies=2.1)
+BZIP2_WRITING = Access(ordered=True, call_bytes=8 * 2**20, block_copies=2.1)
+LAST_EMPTY_BLOCK = b"\x03\x00"
 
 _MAGIC: dict[Codec, re.Pattern[bytes]] = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
@@ -31,7 +33,6 @@ _DECODED_BYTES = 2**18  # Small enough to be copied while it is still in the cac
 _HEADER_BYTES = 2**12
 _LEVEL = 1
 _HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"  # No name or time, so outputs repeat.
-_LAST_EMPTY_BLOCK = b"\x03\x00"
 
 
 def codec_of(path: Path) -> Codec | None:
@@ -165,11 +166,19 @@ class _TextStream(Stream):
 class StreamSource(Source):
     """The stream starts `start` bytes into the file, and the voxels `offset` bytes into the stream.
 
-    With `exact`, a stream that goes on after the voxels is refused.
+    With `exact`, a stream that goes on for more than `slack` bytes after the voxels is refused.
     """
 
     def __init__(
-        self, path: Path, offset: int, volume: Volume, codec: Codec, *, start: int = 0, exact: bool = False
+        self,
+        path: Path,
+        offset: int,
+        volume: Volume,
+        codec: Codec,
+        *,
+        start: int = 0,
+        exact: bool = False,
+        slack: int = 0,
     ) -> None:
         size = path.stat().st_size - start
         if offset < 0 or offset + volume.nbytes > size * _MAX_RATIO[codec]:
@@ -188,7 +197,7 @@ class StreamSource(Source):
         )
         self._path = path
         self._offset = offset
-        self._exact = exact
+        self._most_spare = slack if exact else None
 
     def read(self, region: Region, out: np.ndarray) -> None:
         (start,), _ = runs(self.volume.storage_shape, region, out.itemsize)
@@ -203,17 +212,33 @@ class StreamSource(Source):
         spare = self.stream.seek(0, io.SEEK_END) - self._offset - self.volume.nbytes
         if spare < 0:
             raise truncated(self._path, "it ends inside the voxel data")
-        if spare and self._exact:
+        if self._most_spare is not None and spare > self._most_spare:
             raise too_long(self._path, spare, self.volume)
 
     def close(self) -> None:
         self.stream.close()
 
 
+class Deflated(NamedTuple):
+    """A run of deflate data that ends on a byte edge, so that runs can be made apart and joined."""
+
+    pieces: list[bytes]
+    checksum: int
+    length: int
+
+
+def deflate(data: bytes | memoryview, codec: Codec = "gzip") -> Deflated:
+    from isal import isal_zlib
+
+    deflater = isal_zlib.compressobj(_LEVEL, wbits=-15)
+    pieces = [deflater.compress(data), deflater.flush(isal_zlib.Z_SYNC_FLUSH)] if data else []
+    return Deflated(pieces, (isal_zlib.crc32 if codec == "gzip" else isal_zlib.adler32)(data), len(data))
+
+
 class GzipSink(Sink):
     """Writes `prefix` as it is, then `header`, the voxels and `footer` as one gzip member.
 
-    Blocks are deflated apart and joined on byte edges, since some readers stop after a first member.
+    Blocks are deflated apart and joined, since some readers stop after a first member.
     """
 
     def __init__(self, path: Path, header: bytes = b"", footer: bytes = b"", prefix: bytes = b"") -> None:
@@ -222,22 +247,21 @@ class GzipSink(Sink):
         self._length = 0
         self._file = path.open("wb")
         self._file.write(prefix + _HEADER)
-        self.store(_deflate(header))
+        self.store(deflate(header))
 
-    def encode(self, region: Region, block: np.ndarray) -> tuple[list[bytes], int, int]:
-        return _deflate(byte_view(block))
+    def encode(self, region: Region, block: np.ndarray) -> Deflated:
+        return deflate(byte_view(block))
 
-    def store(self, encoded: tuple[list[bytes], int, int]) -> None:
+    def store(self, encoded: Deflated) -> None:
         from isal import isal_zlib
 
-        pieces, checksum, length = encoded
-        self._file.writelines(pieces)
-        self._checksum = isal_zlib.crc32_combine(self._checksum, checksum, length)
-        self._length += length
+        self._file.writelines(encoded.pieces)
+        self._checksum = isal_zlib.crc32_combine(self._checksum, encoded.checksum, encoded.length)
+        self._length += encoded.length
 
     def finish(self) -> None:
-        self.store(_deflate(self._footer))
-        self._file.write(_LAST_EMPTY_BLOCK + struct.pack("<II", self._checksum, self._length % 2**32))
+        self.store(deflate(self._footer))
+        self._file.write(LAST_EMPTY_BLOCK + struct.pack("<II", self._checksum, self._length % 2**32))
         self._file.close()
 
     def close(self) -> None:
@@ -245,19 +269,45 @@ class GzipSink(Sink):
             self._file.close()
 
 
-def _deflate(data: bytes | memoryview) -> tuple[list[bytes], int, int]:
-    from isal import isal_zlib
+class Bzip2Sink(Sink):
+    """Writes `header` and each block as a member of its own, as pbzip2 does."""
 
-    if not data:
-        return [], 0, 0
-    deflater = isal_zlib.compressobj(_LEVEL, wbits=-15)
-    return [deflater.compress(data), deflater.flush(isal_zlib.Z_SYNC_FLUSH)], isal_zlib.crc32(data), len(data)
+    def __init__(self, path: Path, header: bytes) -> None:
+        import bz2
+
+        self._compress = bz2.compress
+        self._file = path.open("wb")
+        self.store(bz2.compress(header))
+
+    def encode(self, region: Region, block: np.ndarray) -> bytes:
+        return self._compress(byte_view(block))
+
+    def store(self, encoded: bytes) -> None:
+        self._file.write(encoded)
+
+    def finish(self) -> None:
+        self._file.close()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
 
 
-def open_voxels(path: Path, offset: int, volume: Volume) -> Source:
-    """The voxels that start `offset` bytes into a file's content, whether or not the file is compressed."""
-    codec = codec_of(path)
-    return StreamSource(path, offset, volume, codec) if codec else RawSource(path, offset, volume)
+def open_voxels(path: Path, offset: int, volume: Volume, *, exact: bool = False) -> Source:
+    """The voxels that start `offset` bytes into a file's content, whether or not the file is compressed.
+
+    With `exact`, the file is refused if what follows them could be a further row, column or plane.
+    """
+    slack = volume.nbytes // max((1, *volume.shape)) - 1 if volume.nbytes else 0
+    if codec := codec_of(path):
+        return StreamSource(path, offset, volume, codec, exact=exact, slack=slack)
+    spare = path.stat().st_size - offset - volume.nbytes if exact else 0
+    if spare > slack:
+        raise too_long(path, spare, volume)
+    source = RawSource(path, offset, volume)
+    if spare:
+        source.warnings = (f"The file is {spare:,} bytes longer than its header says.",)
+    return source
 
 
 def create_voxels(path: Path, volume: Volume, header: bytes, footer: bytes = b"", *, gzipped: bool) -> Sink:

@@ -1,13 +1,16 @@
+import bz2
 import io
 import struct
 
 import mrcfile
+import nibabel as nib
 import numpy as np
 import pytest
 from mrcfile.dtypes import get_ext_header_dtype
 
 from poolcli.errors import InputError
 from poolcli.model.geometry import IndexMap
+from tests.command import invoke, report
 from tests.formats.harness import (
     assert_checksum_is_checked,
     assert_survives_mutation,
@@ -131,7 +134,7 @@ def test_symmetry_goes_when_the_cell_changes(tmp_path):
     _, layout = halve(save(tmp_path / "in.map", ramp(5, 4, 4), records, ispg=4), tmp_path / "out.map")
     header = valid_header(tmp_path / "out.map")
     assert (header.ispg, header.nsymbt) == (1, 0)
-    assert "P1" in layout.warnings[0]
+    assert not layout.kept & {"space group", "symmetry records"}
 
 
 @pytest.mark.parametrize(
@@ -158,7 +161,7 @@ def test_section_records_last_as_long_as_the_sections(tmp_path, axes, kept):
     _, layout = halve(
         save(tmp_path / "in.mrc", ramp(3, 4, 6), records, exttyp=b"FEI1"), tmp_path / "out.mrc", axes
     )
-    assert (valid_header(tmp_path / "out.mrc").nsymbt > 0) == kept == (not layout.warnings)
+    assert (valid_header(tmp_path / "out.mrc").nsymbt > 0) == kept == ("FEI1 extended header" in layout.kept)
     if kept:
         with mrcfile.open(tmp_path / "out.mrc") as mrc:
             assert mrc.indexed_extended_header[["Pixel size X", "Alpha tilt"]].tolist() == [
@@ -207,3 +210,149 @@ def test_damage_is_refused(tmp_path):
 def test_changed_header_bytes(tmp_path):
     path = save(tmp_path / "in.mrc", ramp(4, 5, 6), np.frombuffer(b"X,Y,Z".ljust(80), "V1"), nxstart=3)
     assert_survives_mutation(path, 230, "out.mrc")
+
+
+def pool(source, name="out.mrc", *options, method="avg", factor=2):
+    """The output's path, and the report."""
+    output = source.with_name(name)
+    return output, report(method, "--factor", factor, *options, source, output)
+
+
+def as_imod_sees(path):
+    """The first voxel's position, and whether the rows are turned over."""
+    block = path.read_bytes()
+    (row_axis,), (version,) = struct.unpack_from("i", block, 68), struct.unpack_from("i", block, 108)
+    stamped = block[152:156] == b"IMOD"
+    origin = struct.unpack_from("3f", block, 196)
+    if block[208:211] != b"MAP":
+        origin = np.roll(struct.unpack_from("3f", block, 208), -1)
+    sign = 1 if version >= 20140 or (stamped and block[156] & 4) else -1
+    turned = not stamped and (row_axis == -2 or (block[104:107] == b"FEI" and version == 20140))
+    return sign * np.array(origin), turned
+
+
+@pytest.mark.parametrize("ispg", [0, 1])
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize(
+    ("exttyp", "nint", "nreal"), [(b"SERI", 2, 1), (b"", 2, 1), (b"AGAR", 1, 2), (b"", 128, 32)]
+)
+def test_a_tilt_series_keeps_its_sections_and_angles(tmp_path, ispg, order, exttyp, nint, nreal):
+    angles, column = np.linspace(-60, 60, 41), nint % 128
+    if nreal == 1:
+        records, column, angles = np.zeros((41, 1), f"{order}i2"), 0, angles * 100
+    else:
+        records = np.zeros((41, column + nreal), f"{order}f4")
+    records[:, column] = angles
+    path = save(tmp_path / "in.mrc", ramp(41, 8, 8, dtype=f"{order}i2"), records, ispg=ispg, exttyp=exttyp)
+    patch(path, 128, f"{order}2h", nint, nreal)
+    output, said = pool(path, factor=4)
+    assert not said["warnings"]
+    valid_header(output)
+    with mrcfile.open(output) as mrc:
+        assert mrc.data.shape == (41, 2, 2)
+        assert mrc.is_image_stack()
+        assert mrc.voxel_size.item() == (4, 8, 3)
+        found = np.frombuffer(mrc.extended_header.tobytes(), records.dtype.name).reshape(41, -1)
+    np.testing.assert_array_equal(found[:, column], angles)
+
+    name = "SERI extended header" if nreal == 1 else "AGAR extended header"
+    assert pool(path, "out.npy")[1]["metadata_dropped"] == ["voxel size", name]
+    output, said = pool(path, "across.mrc", "--axes", "zyx")
+    assert said["metadata_dropped"] == [name]
+    assert read(output)[0].volume.axes == "zyx"
+    assert (valid_header(output).nsymbt, world(output, [0, 0, 1])[2]) == (0, 7.5)
+
+
+@pytest.mark.parametrize(
+    ("version", "lowest", "highest", "expected"),
+    [(0, 126, 130, 128), (20140, 126, 130, 128), (0, -126, 126, 0), (20140, 0, -1, 0)],
+)
+def test_bytes_are_signed_or_not_by_their_stated_range(tmp_path, version, lowest, highest, expected):
+    values = np.resize(np.array([126, 130], "u1"), (2, 2, 2)).view("i1")
+    output, said = pool(save(tmp_path / "in.mrc", values, nversion=version, dmin=lowest, dmax=highest))
+    assert (mrcfile.read(output).item(), said["warnings"]) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("version", "flags", "exttyp", "exact"),
+    [
+        (0, 0, b"", True),
+        (0, 4, b"", True),
+        (20140, 0, b"", True),
+        (0, None, b"", False),
+        (20140, None, b"FEI1", True),
+    ],
+)
+def test_the_output_overlays_in_imod(tmp_path, version, flags, exttyp, exact):
+    path = save(tmp_path / "in.mrc", ramp(4, 4, 4), nversion=version, origin=(100, 200, 300), exttyp=exttyp)
+    if flags is not None:
+        patch(path, 152, "4si", b"IMOD", flags)
+    output, _ = pool(path)
+    (before, was_turned), (after, turned) = as_imod_sees(path), as_imod_sees(output)
+    assert turned == was_turned
+    # Where IMOD and ChimeraX disagree on the sign of another writer's origin, ChimeraX gets the exact one.
+    np.testing.assert_allclose(after, before + np.array([0.5, 1, 1.5]) * (1 if exact else -1))
+    if flags is None:
+        np.testing.assert_allclose(world(output, [0, 0, 0]), world(path, [0.5] * 3))
+
+
+def test_the_origin_of_a_header_from_before_the_signature(tmp_path):
+    patch(path := save(tmp_path / "in.mrc", ramp(4, 4, 4), nversion=0), 208, "3f", 30, 10, 20)
+    np.testing.assert_allclose(as_imod_sees(pool(path)[0])[0], [-9.5, -19, -28.5])
+
+
+def test_rows_from_the_top_down_stay_so(tmp_path):
+    path = save(tmp_path / "in.mrc", ramp(4, 6, 4), mapr=-2, origin=(10, 20, 30))
+    output, said = pool(path)
+    position, turned = as_imod_sees(output)
+    assert (position.tolist(), turned, said["warnings"]) == ([10.5, 21, 31.5], True, [])
+    np.testing.assert_allclose(nib.load(pool(path, "out.nii")[0]).affine[1] * 1e4, [0, -4, 0, 29], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("factor", "starts"), [(2, (-50, 3, 0)), (4, (-25, 2, 0))])
+def test_start_indices_are_the_nearest_whole_ones(tmp_path, factor, starts):
+    path = save(tmp_path / "in.map", ramp(8, 8, 8), nxstart=-100, nystart=6, nversion=0)
+    output, _ = pool(path, "out.map", factor=factor)
+    header = valid_header(output)
+    assert (header.nxstart, header.nystart, header.nzstart) == starts
+    np.testing.assert_allclose(world(output, [0, 0, 0]), world(path, [(factor - 1) / 2] * 3))
+
+
+def test_a_missing_voxel_size_counts_as_one(tmp_path):
+    mrcfile.write(path := tmp_path / "in.mrc", ramp(4, 4, 4))
+    output, said = pool(path)
+    assert world(output, [1, 0, 0]).tolist() == [2.5, 0.5, 0.5]
+    assert not said["warnings"] + pool(path, "out.npy")[1]["warnings"]
+
+
+def test_sums_of_int16_are_exact_floats(tmp_path):
+    output, _ = pool(save(tmp_path / "in.mrc", np.full((2, 2, 2), 32767, "i2")), method="sum")
+    assert mrcfile.read(output).tolist() == [[[8 * 32767]]]
+    assert valid_header(output).mode == 2
+
+
+def test_bzip2(tmp_path):
+    array, path = ramp(4, 6, 8), tmp_path / "in.map.bz2"
+    path.write_bytes(bz2.compress(save(tmp_path / "in.map", array).read_bytes()))
+    output, _ = pool(path, "out.map.bz2", method="min")
+    assert output.read_bytes().startswith(b"BZh")
+    np.testing.assert_array_equal(mrcfile.read(output), array[::2, ::2, ::2])
+
+
+@pytest.mark.parametrize("pack", [bytes, bz2.compress])
+def test_a_header_that_understates_the_data_is_refused(tmp_path, pack):
+    content = save(path := tmp_path / "in.mrc", ramp(4, 6, 8)).read_bytes()
+    path.write_bytes(pack(struct.pack("i", 7) + content[4:]))
+    said = invoke("avg", "--factor", 2, path, tmp_path / "out.mrc", status=1).stderr
+    assert "its header describes 336" in said
+    path.write_bytes(pack(content + b"\n"))
+    assert mrcfile.read(pool(path)[0]).shape == (2, 3, 4)
+
+
+def test_what_is_not_kept_is_listed(tmp_path):
+    labels = [b"a map", b"of a ribosome"] + [b""] * 8
+    path = save(tmp_path / "in.mrc", ramp(4, 4, 4), np.ones(3, "f4"), label=labels, nlabl=2, ispg=19)
+    patch(path, 184, "f", 90)
+    assert pool(path)[1]["metadata_dropped"] == ["extended header"]
+    lost = {"header labels", "space group", "extra header fields", "extended header"}
+    assert set(pool(path, "out.npy")[1]["metadata_dropped"]) == lost | {"description", "voxel size"}

@@ -11,6 +11,7 @@ import poolcli
 from poolcli.errors import InputError
 from poolcli.formats.streams import StreamSource, open_content
 from poolcli.model.volume import Volume
+from tests.formats.harness import assert_survives_mutation
 
 VALUES = np.random.default_rng(0).integers(0, 999, (6, 200, 150)).astype("<u2")
 PACKERS = {"gzip": gzip.compress, "bzip2": bz2.compress}
@@ -75,3 +76,17 @@ def test_content_is_seen_through_compression(tmp_path, codec):
         assert file.read() == saved.getvalue()[300_000:]
     poolcli.pool_file(tmp_path / "a", tmp_path / "b.npy", "max", factor=1, axes="zyx")
     np.testing.assert_array_equal(np.load(tmp_path / "b.npy"), VALUES)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_npy_with_more_data_than_its_header_says_is_refused(tmp_path, pack):
+    saved = io.BytesIO()
+    np.save(saved, VALUES)
+    (tmp_path / "a.npy").write_bytes(pack(saved.getvalue().replace(b"150)", b"149)", 1)))
+    with pytest.raises(InputError, match="its header describes 357,600"):
+        poolcli.pool_file(tmp_path / "a.npy", tmp_path / "b.npy", "max", factor=2)
+
+
+def test_changed_npy_header_bytes(tmp_path):
+    np.save(tmp_path / "in.npy", VALUES[:2, :4, :4])
+    assert_survives_mutation(tmp_path / "in.npy", 128, "out.npy", rounds=400)

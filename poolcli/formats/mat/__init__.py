@@ -9,7 +9,7 @@ from pathlib import Path
 from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import ArrayEntry, Layout, Sink, Source, Target
 from poolcli.formats.fitting import MovedFrom, choose_compression, move_axes, unchunked_warnings, widen_type
-from poolcli.formats.mat import v5_sink, v5_source, variables
+from poolcli.formats.mat import v5, variables
 from poolcli.formats.mat.variables import CLASS_TYPES, V5, Header
 from poolcli.formats.streams import refuse_compressed
 from poolcli.model.access import Access
@@ -36,7 +36,7 @@ def _version(path: Path) -> tuple[int, str]:
 def list_arrays(path: Path) -> list[ArrayEntry]:
     version, order = _version(path)
     if version == V5:
-        return variables.entries(list(v5_source.scan(path, order)))
+        return variables.entries(list(v5.scan(path, order)))
     from poolcli.formats.mat import v73
 
     return variables.entries(v73.scan(path))
@@ -45,9 +45,9 @@ def list_arrays(path: Path) -> list[ArrayEntry]:
 def open_source(path: Path, pick: str | None) -> Source:
     version, order = _version(path)
     if version == V5:
-        elements = v5_source.scan(path, order)
+        elements = v5.scan(path, order)
         variable = variables.choose(path, list(elements), pick)
-        return v5_source.V5Source(path, order, variable, elements[variable])
+        return v5.V5Source(path, order, variable, elements[variable])
     from poolcli.formats.mat import v73
 
     return v73.open_source(path, pick)
@@ -58,17 +58,15 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     # MATLAB has no array of one axis, so that becomes a column.
     moved_from: MovedFrom = (0, None) if volume.ndim == 1 else tuple(range(volume.ndim))
     volume = move_axes(volume, moved_from, volume.axes.ljust(2, "n"), fortran=True)
-    volume = widen_type(volume, target, _HELD_TYPES)
+    volume = widen_type(replace(volume, scaling=None), target, _HELD_TYPES)
     codec = choose_compression(target, ("gzip",))
     asked = (target.name or "").strip("/") or "data"
     name = _variable_name(asked)
     warnings: tuple[str, ...] = ()
     if name != asked:
         warnings += (f"MATLAB does not allow the name {asked}, so the variable is called {name}.",)
-    if any(placement.spacing for placement in volume.geometry.placements):
-        warnings += ("A .mat file cannot hold the voxel size or position; write .h5 or .nii to keep them.",)
     files = (target.path.name,)
-    if header.version == V5 and volume.nbytes <= v5_sink.MAX_BYTES:
+    if header.version == V5 and volume.nbytes <= v5.MAX_BYTES:
         copies = (volume.dtype.kind == "c") + (2.1 if codec else 0)
         access = Access(ordered=codec is not None, block_copies=copies)
         return Layout(
@@ -93,7 +91,7 @@ def _variable_name(asked: str) -> str:
 
 def create_sink(layout: Layout, path: Path) -> Sink:
     if isinstance(layout.details, str):
-        sink_type = v5_sink.CompressedSink if layout.compressed else v5_sink.PlainSink
+        sink_type = v5.CompressedSink if layout.compressed else v5.PlainSink
         return sink_type(path, layout.details, layout.volume)
     from poolcli.formats.hdf5.sink import create_dataset_sink
 
@@ -130,7 +128,7 @@ def refuse_other_arrays(path: Path, name: str) -> None:
 def _other_arrays(path: Path, name: str) -> list[str]:
     version, order = variables.read_version(path)
     if version == V5:
-        return [each.name for each in v5_source.scan(path, order) if each.name != name.strip("/")]
+        return [each.name for each in v5.scan(path, order) if each.name != name.strip("/")]
     if version is None and variables.is_version_4(path):
         return ["those of a version 4 MAT-file"]
     from poolcli.formats.hdf5 import tree

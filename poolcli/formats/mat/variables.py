@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import ArrayEntry
+from poolcli.formats.choice import no_such_array, sole_array
 from poolcli.model.volume import Shape
 
 HEADER_BYTES = 128
@@ -22,7 +22,6 @@ CLASS_TYPES = {
     "single": np.dtype("float32"),
     "double": np.dtype("float64"),
 }
-_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -91,26 +90,21 @@ def entries(variables: list[Variable]) -> list[ArrayEntry]:
 
 
 def choose(path: Path, variables: list[Variable], pick: str | None) -> Variable:
-    usable = sorted((each for each in variables if not each.problem), key=_rank, reverse=True)
-    listing = ", ".join(f"{each.name} ({'x'.join(map(str, each.shape))})" for each in usable[:_MOST_LISTED])
-    if len(usable) > _MOST_LISTED:
-        listing += f" and {len(usable) - _MOST_LISTED} more (see poolcli info)"
-    advice = f"Choose one of {listing}." if usable else "Save a full numeric or logical array."
-    if pick is not None:
-        picked = next((each for each in variables if each.name == pick.strip("/")), None)
-        if picked is None:
-            raise InputError(path, f"it has no variable {pick.strip('/')}. {advice}")
-        if picked.problem:
-            raise InputError(path, f"{picked.name} is {picked.problem}, so it cannot be pooled. {advice}")
-        return picked
-    if not usable:
-        raise InputError(path, f"none of its variables is a numeric array. {advice}")
-    if len(usable) > 1 and _rank(usable[0]) == _rank(usable[1]):
-        raise InputError(path, f"it holds several arrays: {listing}. Choose one with --dataset.")
-    return usable[0]
+    usable = entries(variables)
+    if pick is None:
+        if not usable:
+            raise InputError(path, "none of its variables is a numeric array. Save the volume as one.")
+        # MATLAB gives scalars and vectors two axes, but they should not rival an image.
+        most = min(max(map(_long_axes, usable)), 2)
+        pick = sole_array(path, [each for each in usable if _long_axes(each) >= most]).name
+    picked = next((each for each in variables if each.name == pick.strip("/")), None)
+    if picked is None:
+        raise no_such_array(path, pick, usable)
+    if picked.problem:
+        advice = "Save its values as a full numeric array, or pick one that poolcli info lists."
+        raise InputError(path, f"{picked.name} is {picked.problem}, so it cannot be pooled. {advice}")
+    return picked
 
 
-def _rank(variable: Variable) -> int:
-    """The number of axes. MATLAB gives scalars and vectors two, which should not rival an image."""
-    longer = sum(length > 1 for length in variable.shape)
-    return longer if math.prod(variable.shape) == max(variable.shape) else len(variable.shape)
+def _long_axes(entry: ArrayEntry) -> int:
+    return sum(length > 1 for length in entry.shape)

@@ -1,19 +1,23 @@
-"""Reading MAT-files of version 5, which MATLAB's -v6 and -v7 both write. No array is ever read whole."""
+"""MAT-files of version 5, which MATLAB's -v6 and -v7 both write. No array is ever held whole."""
 
 from __future__ import annotations
 
+import contextlib
+import math
+import shutil
 import struct
+import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from poolcli.errors import InputError, damaged
-from poolcli.formats.base import Source
-from poolcli.formats.mat.variables import HEADER_BYTES, V5, Header, Variable
-from poolcli.formats.raw import RawSource, truncated
-from poolcli.formats.streams import Stream, StreamSource
+from poolcli.formats.base import Sink, Source
+from poolcli.formats.mat.variables import HEADER_BYTES, V5, Header, Variable, class_of, file_header
+from poolcli.formats.raw import RawSink, RawSource, byte_view, truncated
+from poolcli.formats.streams import LAST_EMPTY_BLOCK, Deflated, Stream, StreamSource, deflate
 from poolcli.model.volume import Region, Volume
 
 INT8, INT32, UINT32, MATRIX, COMPRESSED = 1, 5, 6, 14, 15
@@ -23,6 +27,11 @@ CLASSES = (
     *("", "cell", "struct", "object", "char", "sparse", "double", "single", "int8", "uint8"),
     *("int16", "uint16", "int32", "uint32", "int64", "uint64", "function_handle", "opaque", "object"),
 )
+# MATLAB loads no variable of 2 GiB, header included, from this version.
+MAX_BYTES = 2**31 - 1024
+
+_ZLIB_START = b"\x78\x01"
+_ADLER_MODULUS = 65521
 _MAX_FIELD_BYTES = 4096
 _MAX_VARIABLES = 2**17
 
@@ -193,3 +202,121 @@ class V5Source(Source):
     def close(self) -> None:
         for part in self._parts:
             part.close()
+
+
+class _Framing(NamedTuple):
+    """The bytes around the values: start, tag, real values, padding[, tag, imaginary values, padding]."""
+
+    start: bytes
+    tag: bytes
+    padding: bytes
+    part_bytes: int
+
+
+def _field(kind: int, data: bytes) -> bytes:
+    return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+
+def _frame(name: str, volume: Volume) -> _Framing:
+    matlab_class = class_of(volume.dtype)
+    part_count = 2 if volume.dtype.kind == "c" else 1
+    if matlab_class == "logical":
+        flags, stored = CLASSES.index("uint8") | LOGICAL_FLAG, "u1"
+    else:
+        flags, stored = CLASSES.index(matlab_class), np.dtype(matlab_class).str[1:]
+    if part_count == 2:
+        flags |= COMPLEX_FLAG
+    fields = (
+        _field(UINT32, struct.pack("<II", flags, 0))
+        + _field(INT32, struct.pack(f"<{volume.ndim}i", *volume.shape))
+        + _field(INT8, name.encode("ascii"))
+    )
+    part_bytes = math.prod(volume.shape) * np.dtype(stored).itemsize
+    padding = bytes(-part_bytes % 8)
+    kind = next(kind for kind, code in ELEMENT_TYPES.items() if code == stored)
+    length = len(fields) + part_count * (8 + part_bytes + len(padding))
+    start = struct.pack("<II", MATRIX, length) + fields
+    return _Framing(start, struct.pack("<II", kind, part_bytes), padding, part_bytes)
+
+
+def _parts(block: np.ndarray) -> list[np.ndarray]:
+    parts = [block.real, block.imag] if block.dtype.kind == "c" else [block]
+    return [np.ascontiguousarray(part, part.dtype.newbyteorder("<")) for part in parts]
+
+
+class PlainSink(Sink):
+    def __init__(self, path: Path, name: str, volume: Volume) -> None:
+        framing = _frame(name, volume)
+        part = Volume.plain(volume.storage_shape, np.empty(0, volume.dtype).real.dtype)
+        header = file_header(V5) + framing.start + framing.tag
+        between = framing.padding + framing.tag * (volume.dtype.kind == "c")
+        self._sinks = [RawSink(path, part, header, between)]
+        if volume.dtype.kind == "c":
+            offset = len(header) + framing.part_bytes + len(between)
+            self._sinks.append(RawSink(path, part, footer=framing.padding, offset=offset))
+
+    def encode(self, region: Region, block: np.ndarray) -> None:
+        for sink, part in zip(self._sinks, _parts(block), strict=True):
+            sink.encode(region, part)
+
+    def finish(self) -> None:
+        for sink in self._sinks:
+            sink.finish()
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
+
+
+class _ZlibRuns:
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.checksum = 1
+        self.length = 0
+
+    def append(self, run: Deflated) -> None:
+        self.file.writelines(run.pieces)
+        # Adler-32 is a sum of the bytes and a sum of those sums, so two of them combine.
+        carried = (self.checksum & 0xFFFF) - 1
+        low = (carried + (run.checksum & 0xFFFF)) % _ADLER_MODULUS
+        high = ((self.checksum >> 16) + (run.checksum >> 16) + run.length * carried) % _ADLER_MODULUS
+        self.checksum = high << 16 | low
+        self.length += run.length
+
+
+class CompressedSink(Sink):
+    """Imaginary values follow all the real ones, so they wait, already deflated, in a nameless file."""
+
+    def __init__(self, path: Path, name: str, volume: Volume) -> None:
+        self._framing = _frame(name, volume)
+        self._streams = [_ZlibRuns(path.open("wb"))]
+        self._streams[0].file.write(file_header(V5) + bytes(8) + _ZLIB_START)
+        self._streams[0].append(deflate(self._framing.start, "zlib"))
+        if volume.dtype.kind == "c":
+            self._streams.append(_ZlibRuns(tempfile.TemporaryFile(dir=path.parent)))  # noqa: SIM115
+        self.store([deflate(self._framing.tag, "zlib")] * len(self._streams))
+
+    def encode(self, region: Region, block: np.ndarray) -> list[Deflated]:
+        return [deflate(byte_view(part), "zlib") for part in _parts(block)]
+
+    def store(self, encoded: list[Deflated]) -> None:
+        for stream, run in zip(self._streams, encoded, strict=True):
+            stream.append(run)
+
+    def finish(self) -> None:
+        self.store([deflate(self._framing.padding, "zlib")] * len(self._streams))
+        main = self._streams[0]
+        for imaginary in self._streams[1:]:
+            imaginary.file.seek(0)
+            shutil.copyfileobj(imaginary.file, main.file)
+            main.append(Deflated([], imaginary.checksum, imaginary.length))
+        main.file.write(LAST_EMPTY_BLOCK + main.checksum.to_bytes(4, "big"))
+        length = main.file.tell() - HEADER_BYTES - 8
+        main.file.seek(HEADER_BYTES)
+        main.file.write(struct.pack("<II", COMPRESSED, length))
+        main.file.close()
+
+    def close(self) -> None:
+        for stream in self._streams:
+            with contextlib.suppress(OSError):
+                stream.file.close()
