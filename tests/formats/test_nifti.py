@@ -4,9 +4,12 @@ from dataclasses import replace
 import nibabel as nib
 import numpy as np
 import pytest
+import scipy.io
+import SimpleITK as sitk
 
 from poolcli.errors import InputError
 from poolcli.model.geometry import Geometry, Placement
+from tests.command import report
 from tests.formats.harness import (
     HALVING,
     OBLIQUE,
@@ -68,7 +71,7 @@ def test_public_files_are_read_as_nibabel_reads_them_and_keep_their_headers(corp
             "datatype",
         ):
             assert after.header[name] == before.header[name]
-        assert after.header.extensions == before.header.extensions
+        assert after.header.extensions == [each for each in before.header.extensions if each.get_code() == 6]
         for form in ("qform", "sform"):
             if entry[f"{form}_code"]:
                 moved, original = (getattr(image, f"get_{form}")() for image in (after, before))
@@ -253,3 +256,91 @@ def test_changed_header_bytes(tmp_path, capfd, kind):
     nib.save(image, tmp_path / "in.nii")
     assert_survives_mutation(tmp_path / "in.nii", int(image.header["sizeof_hdr"]) + 12, "out.nii")
     assert capfd.readouterr().err == ""
+
+
+def halved(path, name, *options, method="avg"):
+    """The output's path and the report."""
+    output = path.with_name(name)
+    return output, report(method, path, output, *(options or ("--factor", "2")))
+
+
+@pytest.mark.parametrize(
+    ("code", "content", "factor", "dropped"),
+    [
+        (4, b'<AFNI_attributes NIfTI_nums="4,4,4,6,1,4"/>', "t=2", ["afni extension"]),
+        (0, b'{"dcmmeta_shape": [4, 4, 4, 6]}', "2", ["extension 0"]),
+        (2, b"\x28\0\x10\0US\2\0\4\1", "2", ["dicom extension"]),
+        (34, b"0 1 2 3 4 5", "t=2", ["variable_frame_timing extension"]),
+        (34, b"0 1 2 3 4 5", "2", []),
+        (999, b"scanned on a Tuesday", "2", []),
+    ],
+)
+def test_extensions_that_describe_the_old_grid_are_dropped(tmp_path, code, content, factor, dropped):
+    image = nib.Nifti1Image(ramp(4, 4, 4, 6), OBLIQUE)
+    image.header.extensions += [
+        nib.nifti1.Nifti1Extension(*each) for each in [(6, b"a size"), (code, content)]
+    ]
+    nib.save(image, tmp_path / "in.nii")
+    output, found = halved(tmp_path / "in.nii", "out.nii", "--factor", factor)
+    assert nib.load(output).header.extensions.get_codes() == ([6] if dropped else [6, code])
+    assert (found["metadata_dropped"], len(found["warnings"])) == (dropped, len(dropped))
+
+
+def test_fields_that_only_nifti_holds_are_reported(tmp_path):
+    fields = {"intent_code": 3, "intent_p1": 12, "slice_code": 1, "cal_max": 5, "aux_file": b"hot.lut"}
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 4, 4), **fields)
+    assert halved(path, "out.nii")[1]["metadata_dropped"] == ["slice timing"]
+    expected = {"display range", "intent_code", "slice timing", "aux_file", "sform_code", "qform"}
+    assert set(halved(path, "out.nrrd")[1]["metadata_dropped"]) == expected
+
+
+@pytest.mark.parametrize("offset", [0, 348])
+def test_an_offset_inside_the_header_means_its_end(tmp_path, offset):
+    path = save_nifti(tmp_path / "in.nii", ramp(2, 3, 4))
+    patch(path, 108, "f", offset)
+    np.testing.assert_array_equal(read(path)[1], ramp(2, 3, 4))
+
+
+@pytest.mark.parametrize("names", [["M"], ["mat"], ["M", "mat"]])
+@pytest.mark.parametrize("settings", [{"format": "4"}, {}, {"do_compression": True}])
+def test_analyze_is_placed_by_the_mat_file(tmp_path, names, settings):
+    image = nib.Spm2AnalyzeImage(ramp(4, 6, 8), np.eye(4))
+    image.header["origin"][:3] = 2
+    nib.save(image, tmp_path / "in.img")
+    matrices = {"note": np.ones(3), **dict(zip(names, [OBLIQUE, SHEARED], strict=False))}
+    scipy.io.savemat(tmp_path / "in.mat", matrices, **settings)
+    output, found = halved(tmp_path / "in.hdr", "out.nii")
+    np.testing.assert_allclose(
+        nib.load(output).affine, nib.load(tmp_path / "in.hdr").affine @ HALVING, atol=1e-5
+    )
+    assert not found["warnings"]
+    assert read(tmp_path / "in.hdr")[0].files[-1].name == "in.mat"
+
+    (tmp_path / "in.mat").write_bytes((tmp_path / "in.mat").read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"in\.mat"):
+        read(tmp_path / "in.hdr")
+
+
+def test_the_sform_overrules_a_pixdim_that_disagrees(tmp_path):
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 4, 4), None, OBLIQUE, sform_code=2, pixdim=np.ones(8))
+    source, _ = read(path)
+    assert [source.volume.placement(letter).spacing for letter in "xyz"] == pytest.approx([1, 2, 3])
+    assert "--spacing" in source.warnings[0]
+    output, _ = halved(path, "out.nii", "--factor", "2", "--spacing", "1")
+    np.testing.assert_allclose(nib.affines.voxel_sizes(nib.load(output).affine), 2, rtol=1e-6)
+
+
+def test_a_file_with_no_form_claims_no_space(tmp_path):
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 4, 4))
+    patch(path, 252, "hh", 0, 0)
+    output, found = halved(path, "out.nrrd")
+    assert b"space:" not in output.read_bytes()
+    assert not found["warnings"]
+    assert_itk_overlays(path, output)
+
+
+@pytest.mark.parametrize("intent", [1006, 1007])
+def test_summed_vectors_keep_their_frame(tmp_path, intent):
+    path = save_nifti(tmp_path / "in.nii", np.ones((4, 4, 4, 1, 3), "f4"), sform=OBLIQUE, intent_code=intent)
+    output, _ = halved(path, "out.nii", method="sum")
+    assert sitk.ReadImage(output)[0, 0, 0] == tuple(8 * part for part in sitk.ReadImage(path)[0, 0, 0])

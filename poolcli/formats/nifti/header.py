@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from nibabel.nifti1 import Nifti1Header
+from nibabel.nifti1 import Nifti1Header, extension_codes
 from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 from nibabel.spm2analyze import Spm2AnalyzeHeader
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, damaged
 from poolcli.formats.base import MAX_METADATA_BYTES
 from poolcli.formats.raw import truncated
+from poolcli.model.volume import Scaling
 
 LENGTH_CODES = {"m": 1, "mm": 2, "um": 3}
 TIME_CODES = {"s": 8, "ms": 16, "us": 24}
 LENGTH_BITS, TIME_BITS = 0x07, 0x38
 LABEL_INTENTS = (1002, 1003)
+DISPLACEMENT_INTENT, VECTOR_INTENT = 1006, 1007
+"""ITK takes the components of the first as RAS, and leaves those of the second in its own LPS."""
+FIELD_GROUPS = {
+    "intent_code": ("intent_code", "intent_p1", "intent_p2", "intent_p3"),
+    "intent_name": ("intent_name",),
+    "slice timing": ("slice_code", "slice_duration", "slice_start", "slice_end"),
+}
+"""The fields that pooling can make false, by the name of their entry."""
 COLOUR_TYPES = {3: 128, 4: 2304}
 """The datatype code for each number of samples in a colour voxel."""
 SCANNER, ALIGNED = 1, 2
@@ -29,11 +39,17 @@ _CLASSES = {348: Nifti1Header, 540: Nifti2Header}
 _FORM_CODES = range(1, 6)
 _MAX_EXTENSIONS = 2**16
 _ANALYZE_FIELDS = ("dim", "datatype", "pixdim", "vox_offset", "cal_min", "cal_max", "descrip", "aux_file")
+_ANALYZE_NOTES = ("orient", "cal_units", "generated", "scannum", "patient_id", "exp_date", "exp_time")
 
 
 class Extension(NamedTuple):
     code: int
     content: bytes
+
+    @property
+    def name(self) -> str:
+        label = extension_codes.label.get(self.code) if self.code else None
+        return f"{label} extension" if label else f"extension {self.code}"
 
 
 @dataclass(frozen=True)
@@ -42,15 +58,14 @@ class Native:
 
     header: Nifti1Header
     extensions: tuple[Extension, ...]
+    is_analyze: bool = False
+    analyze_notes: tuple[str, ...] = ()
+    """The Analyze fields that are set and that NIfTI has no place for."""
 
     @property
     def samples(self) -> int:
         """The samples in a colour voxel; 0 for any other type."""
         return next((count for count, code in COLOUR_TYPES.items() if code == self.header["datatype"]), 0)
-
-
-def damaged(path: Path, detail: str) -> InputError:
-    return InputError(path, f"its NIfTI header is damaged: {detail}. Copy or export it again.")
 
 
 def read_header(file: BinaryIO, path: Path, *, paired: bool) -> tuple[Native, int, list[str]]:
@@ -59,20 +74,23 @@ def read_header(file: BinaryIO, path: Path, *, paired: bool) -> tuple[Native, in
     header = _read_fixed_part(file, path)
     size = len(header.binaryblock)
     offset = float(header["vox_offset"])
-    if not paired and offset == 0:
-        offset = size + 4
-    if not (0 if paired else size + 4) <= offset < 2**62:
+    if not 0 <= offset < 2**62:
         raise damaged(path, f"its voxels cannot start at byte {offset:g}")
-    extensions: tuple[Extension, ...] = ()
+    if not paired:
+        offset = max(offset, size + 4)  # The standard gives any smaller offset this meaning.
+    if not 1 <= header["dim"][0] <= 7:
+        raise damaged(path, f"it claims {header['dim'][0]} axes")
     if header["magic"].item() in (header.single_magic, header.pair_magic):
         room = None if paired else int(offset) - size - 4
-        extensions = _read_extensions(file, path, header.endianness, room, warnings)
+        native = Native(header, _read_extensions(file, path, header.endianness, room, warnings))
     elif paired and size == 348:
-        header = _from_analyze(Spm2AnalyzeHeader(header.binaryblock, header.endianness, check=False))
+        analyze = Spm2AnalyzeHeader(header.binaryblock, header.endianness, check=False)
+        notes = tuple(name for name in _ANALYZE_NOTES if analyze[name].tobytes().strip(b"\0 0"))
+        native = Native(_from_analyze(analyze), (), is_analyze=True, analyze_notes=notes)
     else:
         raise damaged(path, "it lacks the NIfTI signature")
-    _drop_broken_forms(header, warnings)
-    return Native(header, extensions), int(offset), warnings
+    drop_broken_forms(native.header, warnings)
+    return native, int(offset), warnings
 
 
 def _read_fixed_part(file: BinaryIO, path: Path) -> Nifti1Header:
@@ -128,7 +146,7 @@ def _from_analyze(analyze: Spm2AnalyzeHeader) -> Nifti1Header:
     return header
 
 
-def _drop_broken_forms(header: Nifti1Header, warnings: list[str]) -> None:
+def drop_broken_forms(header: Nifti1Header, warnings: list[str]) -> None:
     header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
     spatial = min(int(header["dim"][0]), 3)
     for name, form in (("qform", qform), ("sform", sform)):
@@ -150,6 +168,32 @@ def text(field: np.ndarray) -> str:
 def stated_step(header: Nifti1Header, axis: int) -> float | None:
     step = abs(float(header["pixdim"][axis + 1]))
     return step if 0 < step < np.inf else None
+
+
+def stated_scaling(header: Nifti1Header) -> Scaling | None:
+    slope, intercept = float(header["scl_slope"]), float(header["scl_inter"])
+    if slope == 0 or not math.isfinite(slope):
+        return None
+    scaling = Scaling(slope, intercept if math.isfinite(intercept) else 0.0)
+    return None if scaling == (1, 0) else scaling
+
+
+def is_square(affine: np.ndarray) -> bool:
+    """Whether the grid's axes are at right angles."""
+    cosines = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+    return np.allclose(cosines.T @ cosines, np.eye(3), rtol=0, atol=1e-4)
+
+
+def spacings(header: Nifti1Header) -> list[float | None]:
+    """The voxel sizes: pixdim's, unless an sform without shear puts the voxels another distance apart."""
+    stated = [stated_step(header, axis) for axis in range(3)]
+    if not header["sform_code"] or not is_square(matrix := sform(header)):
+        return stated
+    lengths = np.linalg.norm(matrix[:3, :3], axis=0).tolist()
+    return [
+        size if size and math.isclose(size, length, rel_tol=1e-5) else length
+        for size, length in zip(stated, lengths, strict=True)
+    ]
 
 
 def voxel_sizes(header: Nifti1Header) -> np.ndarray:

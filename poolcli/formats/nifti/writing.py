@@ -23,23 +23,29 @@ from poolcli.formats.fitting import (
 from poolcli.formats.nifti.header import (
     ALIGNED,
     COLOUR_TYPES,
+    DISPLACEMENT_INTENT,
+    FIELD_GROUPS,
     LABEL_INTENTS,
     LENGTH_CODES,
     SCANNER,
     TIME_BITS,
     TIME_CODES,
+    VECTOR_INTENT,
     Extension,
     Native,
+    is_square,
     qform,
     sform,
+    spacings,
+    stated_scaling,
     stated_step,
     voxel_sizes,
 )
 from poolcli.formats.nifti.pairs import half_name, half_named
-from poolcli.formats.nifti.reading import stated_scaling
 from poolcli.formats.streams import GZIP_WRITING, create_voxels
 from poolcli.model.access import Access
 from poolcli.model.geometry import IndexMap
+from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length, convert_time
 from poolcli.model.volume import Volume
 
@@ -53,7 +59,14 @@ _STRUCTURAL_FIELDS = ("sizeof_hdr", "magic", "eol_check", "vox_offset", "dim", "
 _MAX_NIFTI1_LENGTH = 32767
 _MAX_AXES = 7
 _DESCRIPTION_BYTES = 79
-_VECTOR_INTENT = 1007
+_ALWAYS_KEPT = (
+    Fact.VOXEL_SIZE,
+    Fact.POSITION,
+    Fact.ORIENTATION,
+    Fact.TIME_STEP,
+    Fact.LABELS,
+    Fact.VECTOR_FRAME,
+)
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -71,16 +84,16 @@ def plan_output(volume: Volume, target: Target) -> Layout:
 
     second_version = max(grid) > _MAX_NIFTI1_LENGTH or (native and isinstance(native.header, Nifti2Header))
     header = Nifti2Header() if second_version else Nifti1Header()
-    warnings = unchunked_warnings(target)
     with np.errstate(all="ignore"):
-        if native:
-            _inherit(header, native, given, volume.geometry.unit)
-        else:
-            warnings += _fill(header, stored, packed)
+        unit = volume.geometry.unit
+        kept = _inherit(header, native, given, unit) if native else _fill(header, stored, packed)
         header["dim"] = (len(grid), *grid, *[1] * (_MAX_AXES - len(grid)))
         header.set_data_dtype(COLOUR_TYPES[stored.shape[-1]] if packed else stored.dtype)
         header["scl_slope"], header["scl_inter"] = stored.scaling or (1, 0)
 
+    if stored.axis("t") in (None, 3) and (packed or stored.axis("c") in (None, 4)):
+        kept.add(Fact.AXIS_NAMES)
+    extensions = tuple(each for each in native.extensions if volume.has(each.name)) if native else ()
     name = target.path.name
     paired = half_named(name) is not None
     return Layout(
@@ -89,8 +102,9 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         files=(half_name(name, "img"), half_name(name, "hdr")) if paired else (name,),
         access=GZIP_WRITING if gzipped else Access(),
         compressed=gzipped,
-        warnings=warnings,
-        details=_serialise(header, native.extensions if native else (), paired),
+        warnings=unchunked_warnings(target),
+        details=_serialise(header, extensions, paired),
+        kept=frozenset({*_ALWAYS_KEPT, *kept}),
     )
 
 
@@ -135,18 +149,16 @@ def _move_axes(volume: Volume, target: Target, packed: bool) -> tuple[Volume, Mo
     return move_axes(volume, moved_from, "xyzt"[:count] + "c", fortran=True), moved_from
 
 
-def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: str | None) -> None:
-    """Copy the input's header and correct it. Axes go by their place, whatever the user has named them."""
+def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: str | None) -> set[str]:
+    """Copy the input's header, correct it, and name what it keeps.
+
+    Axes go by their place, whatever the user has named them.
+    """
     old = native.header
     for name in set(header.keys()).intersection(old.keys()).difference(_STRUCTURAL_FIELDS):
         header[name] = old[name]
     old_shape = old.get_data_shape()
     maps = [placement.index_map for placement in volume.geometry.placements[: len(old_shape)]]
-    pooled = {
-        axis
-        for axis, length in enumerate(old_shape)
-        if volume.geometry.placements[axis].pooled or volume.shape[axis] != length
-    }
     maps += [IndexMap()] * (_MAX_AXES - len(maps))
 
     _move_forms(header, old, volume, maps[:3], stated_unit)
@@ -156,22 +168,23 @@ def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: 
             header["pixdim"][axis + 1] = volume.geometry.placements[axis].spacing
     header["toffset"] = float(old["toffset"]) + maps[3].shift * (stated_step(old, 3) or 0)
 
-    slice_axis = (int(old["dim_info"]) >> 4 & 3 or 3) - 1
-    if slice_axis in pooled:
-        _clear(header, "slice_code", "slice_start", "slice_end", "slice_duration")
-    was_labels = old["intent_code"] in LABEL_INTENTS
-    # Any other intent that comes with a fifth axis gives each place on it a meaning.
-    if not volume.same_quantity or ((not volume.labels) if was_labels else 4 in pooled):
-        _clear(header, "intent_code", "intent_p1", "intent_p2", "intent_p3")
-        header["intent_name"] = b""
+    for entry, names in FIELD_GROUPS.items():
+        for name in () if volume.has(entry) else names:
+            header[name] = np.zeros_like(header[name])
+    intent = int(old["intent_code"])
+    has_components = len(old_shape) > 4 and not volume.geometry.placements[4].pooled
+    if volume.labels:
+        header["intent_code"] = intent if intent in LABEL_INTENTS else LABEL_INTENTS[0]
+    elif volume.vector_frame or (intent == VECTOR_INTENT and has_components):
+        header["intent_code"] = intent
+
+    kept = {Fact.DESCRIPTION, *(entry.name for entry in volume.entries)} - set(native.analyze_notes)
     old_type = np.dtype("u1") if native.samples else old.get_data_dtype().newbyteorder("=")
-    if not volume.same_quantity or volume.dtype != old_type or volume.scaling != stated_scaling(old):
-        _clear(header, "cal_min", "cal_max")
-
-
-def _clear(header: Nifti1Header, *names: str) -> None:
-    for name in names:
-        header[name] = 0
+    if volume.same_quantity and volume.dtype == old_type and volume.scaling == stated_scaling(old):
+        kept.add(Fact.DISPLAY_RANGE)
+    else:
+        header["cal_min"] = header["cal_max"] = 0
+    return kept - {"intent_code"} if volume.labels else kept
 
 
 def _move_forms(
@@ -186,10 +199,10 @@ def _move_forms(
         sizes *= ratio
         for matrix in forms.values():
             matrix[:3] *= ratio
+        as_read = [(size or 1) * ratio for size in spacings(old)]
         for axis, placement in enumerate(geometry.placements[: min(3, int(old["dim"][0]))]):
-            if placement.spacing and not np.isclose(
-                size := placement.spacing / maps[axis].step, sizes[axis], atol=0
-            ):
+            size = placement.step / maps[axis].step
+            if placement.spacing and not np.allclose(size, [sizes[axis], as_read[axis]], atol=0):
                 sizes[axis] = size
                 for matrix in forms.values():
                     matrix[:3, axis] *= size / np.linalg.norm(matrix[:3, axis])
@@ -205,16 +218,15 @@ def _move_forms(
         header["srow_x"], header["srow_y"], header["srow_z"] = (forms["s"] @ to_input)[:3]
 
 
-def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> tuple[str, ...]:
-    """Describe a volume from another format, and return warnings."""
+def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> set[str]:
+    """Describe a volume from another format, and name what is kept."""
     geometry = volume.geometry
-    affine = geometry.affine(volume.xyz)
+    affine = geometry.ras_affine(volume.xyz)
     sizes = np.linalg.norm(affine[:3, :3], axis=0)
     code = SCANNER if geometry.oriented else ALIGNED
     header.set_sform(affine, code)
     header["pixdim"][1:4] = sizes
-    cosines = affine[:3, :3] / sizes
-    if np.allclose(cosines.T @ cosines, np.eye(3), rtol=0, atol=1e-4):  # A qform cannot hold shear.
+    if is_square(affine):  # A qform cannot hold shear.
         header.set_qform(affine, code)
 
     time, time_unit = volume.placement("t"), geometry.time_unit
@@ -231,15 +243,19 @@ def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> tuple[str, ...]
     if volume.labels:
         header["intent_code"] = LABEL_INTENTS[0]
     elif not packed and volume.ndim == 5 and volume.shape[4] > 1:
-        header["intent_code"] = _VECTOR_INTENT  # Without it, ITK takes the channels for a fifth dimension.
+        # Without an intent, ITK takes the channels for a fifth dimension.
+        header["intent_code"] = DISPLACEMENT_INTENT if volume.vector_frame == "RAS" else VECTOR_INTENT
+
+    kept: set[str] = set()
     description = volume.description.encode(errors="replace")
     header["descrip"] = description[:_DESCRIPTION_BYTES].decode(errors="ignore").encode()
-    warnings = []
-    if len(description) > _DESCRIPTION_BYTES:
-        warnings.append(f"The description is cut to the {_DESCRIPTION_BYTES} bytes that NIfTI holds.")
-    if volume.channel_names:
-        warnings.append("A NIfTI file cannot hold channel names; write .ome.tif or .zarr to keep them.")
-    return tuple(warnings)
+    if len(description) <= _DESCRIPTION_BYTES:
+        kept.add(Fact.DESCRIPTION)
+    ranges = {channel.display_range for channel in volume.channels}
+    if len(ranges) == 1 and (shared := ranges.pop()):
+        header["cal_min"], header["cal_max"] = shared
+        kept.add(Fact.DISPLAY_RANGE)
+    return kept
 
 
 def _serialise(header: Nifti1Header, extensions: tuple[Extension, ...], paired: bool) -> bytes:
