@@ -2,13 +2,16 @@ import bz2
 import gzip
 from dataclasses import replace
 
+import nibabel as nib
 import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
 
 from poolcli.errors import InputError
+from poolcli.formats.nrrd import open_source
 from poolcli.model.geometry import Geometry, Placement
+from tests.command import invoke, report
 from tests.formats.harness import (
     OBLIQUE,
     assert_checksum_is_checked,
@@ -162,7 +165,7 @@ def test_custom_fields_are_kept_while_true(tmp_path, labels):
     pairs = ["Segment0_Name:=liver: left", "Segment0_Extent:=1 3 0 5 2 7", "type:=Größe", "min: 0"]
     path = save(tmp_path / "in.nrrd", "space: LPS", DIRECTIONS, *pairs)
     assert read(path)[0].volume.labels
-    halve(path, tmp_path / "out.nrrd", change=lambda volume: replace(volume, labels=labels))
+    halve(path, tmp_path / "out.nrrd", change=lambda volume: volume if labels else volume.without_labels())
     lines = (tmp_path / "out.nrrd").read_bytes().split(b"\n\n")[0].decode().splitlines()
     segment = ["Segment0_Name:=liver: left", "Segment0_Extent:=0 1 0 2 0 3"] if labels else []
     assert [line for line in lines if ":=" in line or "min" in line] == [*segment, "type:=Größe"]
@@ -214,3 +217,133 @@ def test_changed_header_bytes(tmp_path):
         "note:=a long remark",
     )
     assert_survives_mutation(path, path.stat().st_size - len(BYTES), "out.nrrd", rounds=400)
+
+
+def halved(path, name, *options, method="avg"):
+    """The output's path and the report."""
+    output = path.with_name(name)
+    return output, report(method, path, output, *(options or ("--factor", "2")))
+
+
+@pytest.mark.parametrize("name", ["out.nrrd", "out.nii"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [],
+        ["kinds: domain domain domain"],
+        ["kinds: domain domain domain", "spacings: 1 2 nan"],
+        ["spacings: 1 2 3"],
+        ["spacings: 1 -2 3", "axis mins: 5 6 7"],
+        ["space: RAS", ORIGIN],
+        ["space dimension: 3", "space directions: (1,0,0) (0,2,0) (0,0,3)", ORIGIN],
+    ],
+    ids=" ".join,
+)
+def test_a_file_without_a_full_geometry_overlays_in_itk(tmp_path, lines, name):
+    path = save(tmp_path / "in.nrrd", *lines)
+    output, found = halved(path, name)
+    assert_itk_overlays(path, output)
+    assert not found["warnings"]
+
+
+def test_other_units_become_millimetres(tmp_path):
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 6, 8), sform=OBLIQUE, xyzt_units=3)
+    output, _ = halved(path, "out.nrrd")
+    assert sitk.ReadImage(output).GetSpacing() == pytest.approx((0.002, 0.004, 0.006))
+
+
+@pytest.mark.parametrize("options", [[], ["--compress", "gzip"]])
+@pytest.mark.parametrize(("dtype", "x"), [("f4", 1), ("i1", -128), ("u2", 65535)])
+def test_displacements_turn_to_lps(tmp_path, dtype, x, options):
+    field = np.broadcast_to(np.array([x, 2, 3], dtype), (4, 4, 4, 1, 3))
+    path = save_nifti(tmp_path / "in.nii", field, sform=OBLIQUE, intent_code=1006)
+    output, _ = halved(path, "out.nrrd", "--factor", "2", *options, method="max")
+    found = sitk.GetArrayFromImage(sitk.ReadImage(output))
+    np.testing.assert_array_equal(found, np.broadcast_to([-x, -2, 3], (2, 2, 2, 3)), strict=False)
+    assert found.ndim == 4
+
+
+def test_displacements_that_could_overflow_need_another_type(tmp_path):
+    image = nib.Nifti1Image(np.ones((2, 2, 2, 1, 3), "i8"), OBLIQUE, dtype="i8")
+    image.header["intent_code"] = 1006
+    nib.save(image, tmp_path / "in.nii")
+    command = ("max", tmp_path / "in.nii", tmp_path / "out.nrrd", "--factor", "2")
+    assert "--dtype float64" in invoke(*command, status=1).stderr
+    invoke(*command, "--dtype", "float64")
+    assert sitk.ReadImage(tmp_path / "out.nrrd")[0, 0, 0] == (-1, -1, 1)
+
+
+@pytest.mark.parametrize(
+    ("space", "frame", "intent", "dropped"),
+    [
+        ("LPS", None, 1007, []),
+        ("RAS", None, 1007, []),
+        ("RAS", "(1,0,0) (0,1,0) (0,0,1)", 1006, []),
+        ("LPS", "(-1,0,0) (0,-1,0) (0,0,1)", 1006, []),
+        ("LPS", "(0,1,0) (1,0,0) (0,0,1)", 1007, ["measurement frame"]),
+    ],
+)
+def test_the_measurement_frame_decides_the_intent(tmp_path, space, frame, intent, dropped):
+    lines = [f"space: {space}", DIRECTIONS.replace(": ", ": none "), "kinds: vector space space space"]
+    path = save(tmp_path / "in.nrrd", *lines, *[f"measurement frame: {frame}"] * bool(frame), sizes="3 4 4 4")
+    output, found = halved(path, "out.nii")
+    assert (nib.load(output).header["intent_code"], found["metadata_dropped"]) == (intent, dropped)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "data"),
+    [
+        ("raw", BYTES),
+        ("gzip", gzip.compress(BYTES)),
+        ("bzip2", bz2.compress(BYTES)),
+        ("text", b" ".join(b"%d" % value for value in ARRAY.ravel("F"))),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_sizes_must_cover_the_data(tmp_path, encoding, data):
+    path = save(tmp_path / "in.nrrd", data=data + b"\n", encoding=encoding)
+    np.testing.assert_array_equal(read(path)[1], ARRAY)
+    save(path, data=data, encoding=encoding, sizes="3 6 8")
+    assert "describes" in invoke("avg", path, tmp_path / "out.nii", "--factor", "2", status=1).stderr
+    assert not (tmp_path / "out.nii").exists()
+
+
+def test_a_data_file_is_listed_as_written(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "data").write_bytes(BYTES)
+    path = save(tmp_path / "inner" / "in.nhdr", "data file: ../data", data=b"")
+    with open_source(path, None) as source:
+        assert source.files == (path, tmp_path / "inner" / ".." / "data")
+
+
+def test_diffusion_fields_are_kept_or_reported(tmp_path):
+    pairs = ["modality:=DWMRI", "DWMRI_b-value:=1000", *(f"DWMRI_gradient_000{n}:=1 0 0" for n in range(4))]
+    lines = ["space: LPS", f"{DIRECTIONS} none", "kinds: space space space list", "# A remark", *pairs]
+    path = save(tmp_path / "in.nrrd", *lines, sizes="3 4 4 4")
+    output, found = halved(path, "same.nrrd")
+    assert not found["warnings"]
+    assert set(lines[-7:]) <= set(output.read_text("latin-1").splitlines())
+    names = ["modality", "DWMRI_b-value", "DWMRI_gradient_*"]
+    assert halved(path, "out.nii")[1]["metadata_dropped"] == ["comments", *names]
+    output, found = halved(path, "mixed.nrrd", "--factor", "n=2")
+    assert found["metadata_dropped"] == names
+    assert b"DWMRI" not in output.read_bytes()
+
+
+def test_labels_stay_declared(tmp_path):
+    path = save(tmp_path / "in.seg.nrrd", "space: LPS", DIRECTIONS, "Segment0_Name:=liver")
+    nifti, found = halved(path, "out.nii", method="mode")
+    assert (nib.load(nifti).header["intent_code"], found["metadata_dropped"]) == (1002, ["Segment*"])
+    output, found = halved(nifti, "out.nrrd", method="mode")
+    assert (sitk.ReadImage(output).GetMetaData("intent_code"), found["metadata_dropped"]) == ("1002", [])
+    assert read(output)[0].volume.labels
+
+
+def test_the_nifti_header_that_itk_copies_is_not_passed_on(tmp_path):
+    sitk.WriteImage(
+        sitk.ReadImage(save_nifti(tmp_path / "a.nii", ARRAY, sform=OBLIQUE)), tmp_path / "in.nrrd"
+    )
+    assert "srow_x" in nrrd.read_header(str(tmp_path / "in.nrrd"))
+    output, found = halved(tmp_path / "in.nrrd", "out.nrrd")
+    assert b":=" not in output.read_bytes()
+    assert not found["warnings"]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import nrrd
 import numpy as np
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, damaged, damaged_on
 from poolcli.formats.base import MAX_METADATA_BYTES
+from poolcli.model.geometry import FRAME_SIGNS
 
 TYPE_NAMES = {
     "uint8": ("uchar", "unsigned char", "uint8_t"),
@@ -35,11 +36,23 @@ TYPE_NAMES = {
 """Each type's spellings. An integer type may also go by NumPy's name."""
 
 LPS = "left-posterior-superior"
+SIGNS_TO_RAS = {
+    **dict.fromkeys(("right-anterior-superior", "ras", "rast"), FRAME_SIGNS["RAS"]),
+    **dict.fromkeys(("left-anterior-superior", "las", "last"), (-1, 1, 1)),
+    **dict.fromkeys((LPS, "lps", "lpst"), FRAME_SIGNS["LPS"]),
+}
+LABEL_KEY, LABEL_VALUES = "intent_code", ("1002", "1003")
+"""NRRD has no field that marks labels, so NIfTI's is used, as ITK carries it over."""
+SEGMENTATION_KEY = re.compile(r"Segment(\d+|ation)_")
 COLOUR_KINDS = {3: "RGB-color", 4: "RGBA-color"}
 NUMBER_LISTS = ("spacings", "thicknesses", "axis mins", "axis maxs")
 WORD_LISTS = ("kinds", "centerings")
 QUOTED_LISTS = ("labels", "units", "space units")
 
+_FAMILY = re.compile(r"Segment(ation_|(?=\d+_))|DWMRI_(gradient|B-matrix|NEX)_|MultiVolume\.")
+_WRITERS_COMMENT = re.compile(
+    r"#\s*($|Complete NRRD file format|http://teem|This NRRD file was generated|on \d{4}-|Created by )"
+)
 _MAX_LINES = 2**18
 _MAX_FIELD_BYTES = 2**16
 _KNOWN_FIELDS = (
@@ -62,6 +75,7 @@ class Header:
     """The format's own fields, under one spelling each, with pynrrd's values."""
     pairs: dict[str, str]
     """The custom `key:=value` lines."""
+    comments: list[str] = field(default_factory=list)
 
     def words(self, name: str) -> list[str]:
         return list(self.fields.get(name, [""] * self.fields["dimension"]))
@@ -74,12 +88,30 @@ class Header:
         """Whether each axis' minimum is its first voxel's edge, as ITK assumes, rather than its centre."""
         return np.array([word.lower() != "node" for word in self.words("centerings")])
 
+    def space(self) -> str:
+        return str(self.fields.get("space", "")).lower().replace(" ", "-").removesuffix("-time")
+
+    def signs_to_ras(self) -> np.ndarray:
+        """ITK takes any space without an anatomical name for LPS."""
+        return np.array(SIGNS_TO_RAS.get(self.space(), FRAME_SIGNS["LPS"]))
+
+    def directed(self) -> np.ndarray:
+        """Whether each axis has a space direction."""
+        if "space directions" not in self.fields:
+            return np.zeros(self.fields["dimension"], bool)
+        return np.isfinite(self.fields["space directions"]).all(axis=1)
+
     def spacings(self) -> np.ndarray:
         """The signed step of each axis that has no direction, NaN where there is none."""
         spans = self.numbers("axis maxs") - self.numbers("axis mins")
         stated = self.numbers("spacings")
         steps = np.where(np.isnan(stated), spans / (self.fields["sizes"] - 1 + self.cell_centred()), stated)
         return np.where(np.isfinite(steps) & (steps != 0), steps, np.nan)
+
+    def steps_in_space(self, axes: list[int]) -> np.ndarray:
+        """The spacings of the spatial axes. For ITK, one that has none runs along LPS in steps of 1."""
+        steps = self.spacings()[axes]
+        return np.where(np.isnan(steps), (self.signs_to_ras() * FRAME_SIGNS["LPS"])[: len(axes)], steps)
 
     def starts(self) -> np.ndarray:
         """The first voxel's centre on each axis that has a spacing and a minimum, else NaN."""
@@ -88,26 +120,34 @@ class Header:
     def text(self) -> bytes:
         known = [name for name in _KNOWN_FIELDS if name in self.fields]
         lines = ["NRRD0005" if "measurement frame" in known else "NRRD0004"]
+        lines += self.comments
         lines += [f"{name}: {_format(name, self.fields[name])}" for name in known]
         lines += [f"{key}:={value}" for key, value in self.pairs.items()]
         return "\n".join([*lines, "", ""]).encode(errors="surrogateescape")
 
 
-def damaged(path: Path, detail: str) -> InputError:
-    return InputError(path, f"its NRRD header is damaged: {detail}. Copy or export it again.")
+def entry_name(key: str) -> str:
+    """The name under which a custom key is reported: its own, or that of its family."""
+    family = _FAMILY.match(key)
+    return f"{family[0]}*" if family else key
+
+
+def readable(text: str) -> str:
+    return text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def read_header(file: BinaryIO, path: Path) -> Header:
     """Read up to the header's end. pynrrd alone would turn µm into m, and take custom keys for fields."""
     if not re.fullmatch(rb"NRRD000[1-5]\s*", file.readline(16)):
         raise InputError(path, "it does not start as a NRRD file does. Check what kind of file it is.")
-    lines, pairs = ["NRRD0005"], {}
+    lines, pairs, comments = ["NRRD0005"], {}, []
     for _ in range(_MAX_LINES):
         content = _read_line(file, path)
         if not content.strip():
             break
         line = content.decode(errors="surrogateescape").rstrip("\r\n")
         if line.startswith("#"):
+            comments += [] if _WRITERS_COMMENT.match(line) else [line]
             continue
         key, colon, value = line.partition(":")
         name = _FIELD_NAMES.get(key.lower().replace(" ", ""))
@@ -132,8 +172,9 @@ def read_header(file: BinaryIO, path: Path) -> Header:
             # It may be a misspelt skip or endian, without which the voxels would be wrong.
             raise damaged(path, f"{key[:40]!r} is not a NRRD field")
     else:
-        raise damaged(path, f"it has over {_MAX_LINES:,} lines")
-    header = Header(dict(nrrd.read_header(lines)), pairs)
+        raise damaged(path, f"its header has over {_MAX_LINES:,} lines")
+    with damaged_on(path, nrrd.NRRDError, ValueError, IndexError, OverflowError):
+        header = Header(dict(nrrd.read_header(lines)), pairs, comments)
     _check(header.fields, path)
     return header
 
@@ -148,14 +189,14 @@ def _read_line(file: BinaryIO, path: Path) -> bytes:
     ):
         pieces.append(file.readline(2**16))
     if b"\0" in pieces[-1] or file.tell() > MAX_METADATA_BYTES:
-        raise damaged(path, "it is not text, or is over 256 MiB long")
+        raise damaged(path, "its header is not text, or is over 256 MiB long")
     return b"".join(pieces)
 
 
 def _check(fields: dict[str, Any], path: Path) -> None:
     for name in ("type", "dimension", "sizes", "encoding"):
         if name not in fields:
-            raise damaged(path, f"it has no {name} field")
+            raise damaged(path, f"its header has no {name} field")
     for name in ("sizes", "space directions", "labels", "units", *NUMBER_LISTS, *WORD_LISTS):
         if name in fields and len(fields[name]) != fields["dimension"]:
             raise damaged(path, f"its {name} field does not have {fields['dimension']} entries")

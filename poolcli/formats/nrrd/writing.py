@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,37 +17,59 @@ from poolcli.formats.fitting import (
     MovedFrom,
     arrange_by_letter,
     choose_compression,
+    move_axes,
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.nrrd.header import COLOUR_KINDS, LPS, TYPE_NAMES, Header
-from poolcli.formats.nrrd.reading import SEGMENTATION_KEY
+from poolcli.formats.nrrd.header import (
+    COLOUR_KINDS,
+    LABEL_KEY,
+    LABEL_VALUES,
+    LPS,
+    SEGMENTATION_KEY,
+    TYPE_NAMES,
+    Header,
+    entry_name,
+    readable,
+)
 from poolcli.formats.raw import RawSink
 from poolcli.formats.streams import GZIP_WRITING, GzipSink
+from poolcli.formats.vectors import TurnedSink, with_room_to_negate
 from poolcli.model.access import Access
+from poolcli.model.geometry import FRAME_SIGNS
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume
 
-_KINDS_OF_ANY_LENGTH = ("domain", "space", "time", "list", "vector", "???", "none")
-_PER_VOLUME_KEY = re.compile(r"DWMRI_|MultiVolume\.|axis \d+ index ")
-_RAS_TO_LPS = np.array([-1, -1, 1])
+_GRID_KINDS = ("domain", "space", "time")
+_KINDS_OF_ANY_LENGTH = (*_GRID_KINDS, "list", "vector", "???", "none")
+_ALWAYS_KEPT = (
+    *(Fact.AXIS_NAMES, Fact.VOXEL_SIZE, Fact.POSITION, Fact.ORIENTATION),
+    *(Fact.TIME_STEP, Fact.LABELS, Fact.VECTOR_FRAME, Fact.DESCRIPTION),
+)
+_MAX_CONTENT = 4096
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
     gzipped = choose_compression(target, ("gzip",)) is not None
-    stored = widen_type(volume, target, list(TYPE_NAMES))
-    warnings = unchunked_warnings(target)
+    stored = replace(widen_type(volume, target, list(TYPE_NAMES)), scaling=None)
     moved_from: MovedFrom = tuple(range(volume.ndim))
+    kept: set[str] = set(_ALWAYS_KEPT)
     with np.errstate(all="ignore"):
         if isinstance(volume.native, Header):
             header = _inherit(volume.native, stored)
+            kept |= {entry.name for entry in volume.entries}
+            kept -= {name for name in ("old min", "old max") if name not in header.fields}
         else:
-            # ITK wants as many spatial axes as the space has, and colour samples first.
-            slots = "cxyzt" if volume.colour else "xyztc"
-            required = "xyz" if volume.geometry.oriented else ""
-            stored, moved_from = arrange_by_letter(stored, target, slots, fortran=True, required=required)
+            # ITK and Slicer take all lengths as mm, and all vectors as LPS.
+            stored, moved_from = _arrange(stored.in_unit("mm"), target)
+            if stored.vector_frame == "RAS":
+                stored = replace(with_room_to_negate(stored, target), vector_frame="LPS")
             header = _new_header(stored)
-            if volume.channel_names:
-                warnings += ("A NRRD file cannot hold channel names; write .ome.tif or .zarr to keep them.",)
+            kept -= {Fact.DESCRIPTION} if len(volume.description) > _MAX_CONTENT else set()
+    turns = stored.vector_frame != volume.vector_frame
+    access = GZIP_WRITING if gzipped else Access()
+    if volume.labels and not any(map(SEGMENTATION_KEY.match, header.pairs)):
+        header.pairs[LABEL_KEY] = LABEL_VALUES[0]
 
     fields = header.fields
     fields["type"] = TYPE_NAMES[stored.dtype.name][0] if stored.dtype.kind == "f" else stored.dtype.name
@@ -65,19 +88,36 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         stored,
         moved_from,
         files,
-        access=GZIP_WRITING if gzipped else Access(),
+        access=replace(access, block_copies=access.block_copies + turns),
         compressed=gzipped,
-        warnings=warnings,
-        details=header.text(),
+        warnings=unchunked_warnings(target),
+        details=(header.text(), turns),
+        kept=frozenset(kept),
     )
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
-    header: bytes = layout.details
+    header, turns = layout.details
     if len(layout.files) > 1:
         path.write_bytes(header)
         path, header = path.with_name(layout.files[0]), b""
-    return GzipSink(path, prefix=header) if layout.compressed else RawSink(path, layout.volume, header)
+    sink = GzipSink(path, prefix=header) if layout.compressed else RawSink(path, layout.volume, header)
+    return TurnedSink(sink, layout.volume) if turns else sink
+
+
+def _arrange(volume: Volume, target: Target) -> tuple[Volume, MovedFrom]:
+    """ITK wants colour samples first, as many spatial axes as the space has, and no idle axis beside `c`."""
+    slots = "cxyzt" if volume.colour else "xyztc"
+    lengths = dict(zip(volume.axes, volume.shape, strict=True))
+    affine = volume.geometry.affine(volume.xyz)
+    in_plane = {"x", "y"} <= set(lengths) and not affine[2, [0, 1, 3]].any()
+    required = "xyz" if volume.geometry.oriented and not in_plane else ""
+    stored, moved_from = arrange_by_letter(volume, target, slots, fortran=True, required=required)
+    idle = ("tz" if in_plane and volume.vector_frame else "t") if "c" in lengths else ""
+    places = [axis for axis, letter in enumerate(stored.axes) if letter not in idle or stored.shape[axis] > 1]
+    moved_from = tuple(moved_from[axis] for axis in places)
+    letters = "".join(stored.axes[axis] for axis in places)
+    return move_axes(volume, moved_from, letters, fortran=True), moved_from
 
 
 def _new_header(volume: Volume) -> Header:
@@ -89,21 +129,25 @@ def _new_header(volume: Volume) -> Header:
     if volume.axes != "xyz"[: volume.ndim]:
         fields["labels"] = list(volume.axes)
     if volume.description.strip():
-        fields["content"] = " ".join(volume.description.split())[:4096]
+        fields["content"] = " ".join(volume.description.split())[:_MAX_CONTENT]
 
     geometry, spatial = volume.geometry, list(volume.spatial_axes)
     placements = [geometry.placements[axis] for axis in spatial]
-    if geometry.oriented or any(placement.spacing for placement in placements):
-        directions = fields["space directions"] = np.full((volume.ndim, len(spatial)), np.nan)
+    if geometry.oriented or any(
+        placement.spacing or placement.pooled or placement.start for placement in placements
+    ):
+        count = len(spatial)
+        directions = fields["space directions"] = np.full((volume.ndim, count), np.nan)
         if geometry.oriented:
-            columns = geometry.affine(volume.xyz)[:3].T * _RAS_TO_LPS
-            fields["space"], directions[spatial], fields["space origin"] = LPS, columns[:3], columns[3]
+            columns = (geometry.affine(volume.xyz)[:3].T * FRAME_SIGNS["LPS"])[:, :count]
+            directions[spatial], fields["space origin"] = columns[:count], columns[3]
+            fields.update({"space": LPS} if count == 3 else {"space dimension": count})
         else:
-            fields["space dimension"] = len(spatial)
+            fields["space dimension"] = count
             directions[spatial] = np.diag([placement.step for placement in placements])
             fields["space origin"] = [placement.start for placement in placements]
         if geometry.unit:
-            fields["space units"] = [geometry.unit] * len(spatial)
+            fields["space units"] = [geometry.unit] * count
 
     time = volume.placement("t")
     if time.spacing:
@@ -129,10 +173,11 @@ def _inherit(old: Header, volume: Volume) -> Header:
         fields.pop("old max", None)
     pooled = np.array([placement.pooled for placement in volume.geometry.placements])
     pooled |= old.fields["sizes"] != volume.shape
-    directed = np.zeros(volume.ndim, bool)
+    directed = old.directed()
     if "space directions" in fields:
-        directed = np.isfinite(fields["space directions"]).all(axis=1)
         _move_space(fields, volume, directed)
+    elif "space" in fields or "space dimension" in fields:
+        directed = _add_directions(fields, old, volume)
     _move_axes(fields, old, volume, directed)
     if "thicknesses" in fields:
         fields["thicknesses"] = np.where(pooled, np.nan, fields["thicknesses"])
@@ -141,7 +186,24 @@ def _inherit(old: Header, volume: Volume) -> Header:
             "list" if changed and kind.lower() not in _KINDS_OF_ANY_LENGTH else kind
             for kind, changed in zip(fields["kinds"], pooled, strict=True)
         ]
-    return Header(fields, _true_pairs(old.pairs, volume, pooled, directed))
+    return Header(fields, _true_pairs(old.pairs, volume, pooled), old.comments)
+
+
+def _add_directions(fields: dict[str, Any], old: Header, volume: Volume) -> np.ndarray:
+    """Move a file that has a space and no directions. ITK refuses spacings there."""
+    spatial = list(volume.spatial_axes)
+    count = fields.get(
+        "space dimension", 4 if fields.get("space", "").lower().endswith(("st", "time")) else 3
+    )
+    directed = np.zeros(volume.ndim, bool)
+    if len(spatial) <= count <= 4 and len(fields.get("space origin", range(count))) == count:
+        directed[spatial] = True
+        steps = old.steps_in_space(spatial)
+        fields["space directions"] = np.full((volume.ndim, count), np.nan)
+        fields["space directions"][spatial] = np.eye(len(spatial), count) * steps[:, None]
+        fields.setdefault("space origin", np.nan_to_num(old.starts()[spatial]) @ np.eye(len(spatial), count))
+        _move_space(fields, volume, directed)
+    return directed
 
 
 def _move_space(fields: dict[str, Any], volume: Volume, directed: np.ndarray) -> None:
@@ -173,6 +235,11 @@ def _move_axes(fields: dict[str, Any], old: Header, volume: Volume, directed: np
                 units[axis] = geometry.unit or ""
         if any(units):
             fields["units"] = units
+    if not directed.any() and (np.any(steps != 1) or shifts.any()):
+        # ITK counts a missing spacing as 1, and uses the minima only if every axis of the grid has one.
+        in_grid = np.isin([kind.lower() for kind in old.words("kinds")], _GRID_KINDS)
+        in_grid[list(volume.spatial_axes)] = True
+        spacings[in_grid & np.isnan(spacings)] = 1
     spacings[directed] = np.nan
     starts = np.where(np.isfinite(starts), starts, 0) + spacings * shifts
     spacings *= steps
@@ -185,21 +252,13 @@ def _move_axes(fields: dict[str, Any], old: Header, volume: Volume, directed: np
             fields["axis maxs"] = mins + spacings * (np.array(volume.shape) - 1 + old.cell_centred())
 
 
-def _true_pairs(
-    pairs: dict[str, str], volume: Volume, pooled: np.ndarray, directed: np.ndarray
-) -> dict[str, str]:
-    """The custom fields, without those of 3D Slicer's that pooling makes false."""
-    whole_extent = " ".join(f"0 {length - 1}" for length in np.array(volume.shape)[directed])
-    volumes_mixed = directed.any() and (pooled & ~directed).any()
-    kept = {}
-    for key, value in pairs.items():
-        if SEGMENTATION_KEY.match(key):
-            if not volume.labels:
-                continue
-            if pooled.any() and key.endswith("_Extent"):
-                value = whole_extent
-            elif pooled.any() and key.endswith("_ReferenceImageExtentOffset"):
-                value = "0 0 0"
-        if not (volumes_mixed and _PER_VOLUME_KEY.match(key)):
-            kept[key] = value
+def _true_pairs(pairs: dict[str, str], volume: Volume, pooled: np.ndarray) -> dict[str, str]:
+    """The custom fields that pooling left true, with 3D Slicer's extents brought up to date."""
+    names = {entry.name for entry in volume.entries}
+    kept = {key: value for key, value in pairs.items() if readable(entry_name(key)) in names}
+    for key in filter(SEGMENTATION_KEY.match, kept) if pooled.any() else ():
+        if key.endswith("_Extent"):
+            kept[key] = " ".join(f"0 {volume.shape[axis] - 1}" for axis in volume.spatial_axes)
+        elif key.endswith("_ReferenceImageExtentOffset"):
+            kept[key] = "0 0 0"
     return kept
