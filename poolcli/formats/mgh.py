@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import struct
@@ -13,66 +14,52 @@ from typing import BinaryIO
 import numpy as np
 from nibabel.freesurfer.mghformat import DATA_OFFSET, MGHHeader, data_type_codes, header_dtype
 
-from poolcli.errors import InputError, OutputError
+from poolcli.errors import OutputError, damaged
 from poolcli.formats.base import MAX_METADATA_BYTES, Layout, Sink, Source, Target
 from poolcli.formats.fitting import (
+    MovedFrom,
     arrange_by_letter,
     gzip_by_suffix,
     move_axes,
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.raw import RawSink, RawSource, truncated
-from poolcli.formats.streams import GZIP_WRITING, GzipSink, Stream, StreamSource, codec_of, open_content
+from poolcli.formats.raw import truncated
+from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
 from poolcli.model.access import Access
 from poolcli.model.geometry import Geometry, Placement
+from poolcli.model.metadata import Entry, Fact
 from poolcli.model.units import convert_time
 from poolcli.model.volume import Shape, Volume
 
 _TYPES = ("uint8", "int16", "uint16", "int32", "float32")
 _LABEL_INTENT = 1
+_CORONAL = np.array([[-1, 0, 0], [0, 0, 1], [0, -1, 0]])
+"""The directions that FreeSurfer assumes, as columns, for a file that states none."""
 _PARAMETERS = struct.Struct(">5f")  # TR in ms, flip angle, TE, TI, field of view.
 _MAX_TAGS = 2**16
 _COLOUR_TABLE_TAG, _OLD_TRANSFORM_TAG = 1, 30
 _BARE_TAGS = (2, 20)
-_FRAME_TAG = 42
-_GRID_TAGS = (10, 11, 12, 13, 14, 44)  # A warp's grids, and the original RAS-to-voxel matrix.
+_TAG_ENTRIES = {
+    _COLOUR_TABLE_TAG: Entry("colour table", of_quantity=True),
+    3: Entry("command history"),
+    **dict.fromkeys((10, 11, 12, 13, 14), Entry("warp tags", (0, 1, 2))),
+    **dict.fromkeys((_OLD_TRANSFORM_TAG, 31), Entry("Talairach transform")),
+    33: Entry("auto-align matrix"),
+    41: Entry("phase encoding direction"),
+    42: Entry("frame records", (3,)),
+    43: Entry("field strength"),
+    44: Entry("original RAS-to-voxel matrix", (0, 1, 2)),
+}
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Native:
-    """The footer lies behind the voxels, so it is fetched only when needed, or in passing."""
-
-    path: Path
     shape: Shape
     dof: int
-    footer_offset: int
-    known_footer: bytes | None = None
-
-    def footer(self) -> bytes:
-        if self.known_footer is None:
-            with open_content(self.path) as file:
-                file.seek(self.footer_offset)
-                self.take_footer(file)
-        return self.known_footer or b""
-
-    def take_footer(self, file: BinaryIO | Stream) -> None:
-        footer = bytearray()
-        while piece := file.read(2**16):
-            footer += piece
-            if len(footer) > MAX_METADATA_BYTES:
-                raise InputError(self.path, "over 256 MiB follow its voxels. Copy or export it again.")
-        self.known_footer = bytes(footer)
-
-
-class _MgzSource(StreamSource):
-    def verify(self) -> None:
-        native = self.volume.native
-        assert isinstance(native, _Native)
-        if native.known_footer is None:  # Otherwise the checksum behind it has been compared already.
-            self.stream.seek(native.footer_offset)
-            native.take_footer(self.stream)
-            super().verify()
+    parameters: tuple[float, ...]
+    tags: tuple[tuple[str, bytes], ...]
+    """Each tag's bytes, with the name of its entry."""
 
 
 def open_source(path: Path, pick: str | None) -> Source:
@@ -80,159 +67,155 @@ def open_source(path: Path, pick: str | None) -> Source:
         start = file.read(DATA_OFFSET)
     if len(start) < DATA_OFFSET:
         raise truncated(path, "it ends inside the header")
-    header = MGHHeader(start[: header_dtype.itemsize], check=False)
+    header = np.frombuffer(start, header_dtype, 1)[0]
     # FreeSurfer 7.4 and later keep an intent in the version's upper bytes.
     intent, version = divmod(int(header["version"]), 256)
-    shape = tuple(int(length) for length in header.get_data_shape())
+    shape = tuple(header["dims"][: 3 if header["dims"][3] == 1 else 4].tolist())
     if version != 1 or min(shape) < 1 or int(header["type"]) not in data_type_codes.value_set():
-        raise InputError(
-            path,
-            f"its MGH header is damaged or unsupported (version {version}, type {header['type']}, "
-            f"shape {shape}). Copy or export it again.",
-        )
-    volume = Volume.plain(shape, header.get_data_dtype(), fortran=True)
-    native = _Native(path, shape, int(header["dof"]), DATA_OFFSET + volume.nbytes)
-    volume = replace(
-        volume,
-        axes="xyzt"[: len(shape)],
-        geometry=_geometry(header, shape, path),
-        labels=intent == _LABEL_INTENT,
-        native=native,
-    )
-    codec = codec_of(path)
-    source = _MgzSource(path, DATA_OFFSET, volume, codec) if codec else RawSource(path, DATA_OFFSET, volume)
-    try:
-        # A series' time step is the one fact that cannot wait for the voxels to pass.
-        if volume.ndim == 4 and 0 < (step := _parameters(native.footer())[0]) < math.inf:
-            timed = replace(volume.geometry.with_placement(3, Placement(step)), time_unit="ms")
-            source.volume = replace(volume, geometry=timed)
-    except BaseException:
-        source.close()
-        raise
+        raise damaged(path, f"its MGH header has version {version}, type {header['type']}, shape {shape}")
+    volume = Volume.plain(shape, data_type_codes.numpy_dtype[int(header["type"])], fortran=True)
+    volume = replace(volume, axes="xyzt"[: len(shape)], geometry=_geometry(header, shape, path))
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(open_voxels(path, DATA_OFFSET, volume))
+        source.volume = _with_footer(volume, _read_footer(path, volume), int(header["dof"]), intent)
+        stack.pop_all()
     return source
 
 
-def _geometry(header: MGHHeader, shape: Shape, path: Path) -> Geometry:
+def _geometry(header: np.void, shape: Shape, path: Path) -> Geometry:
     with np.errstate(all="ignore"):
         sizes = header["delta"].astype(float)
-        affine = np.eye(4)
-        affine[:3, :3] = header["Mdc"].T * sizes
-        affine[:3, 3] = header["Pxyz_c"] - affine[:3, :3] @ shape[:3] / 2
-    if not np.isfinite(affine).all():
-        raise InputError(
-            path, "its MGH header is damaged: its geometry is not finite. Copy or export it again."
-        )
-    if not affine[:3, :3].any(axis=0).all():
+        affine = _centred(header["Mdc"].T * sizes, header["Pxyz_c"], shape)
+    if header["goodRASFlag"] <= 0 or not affine[:3, :3].any(axis=0).all():
         return replace(Geometry.unknown(len(shape)), unit="mm")
+    if not np.isfinite(affine).all():
+        raise damaged(path, "its MGH geometry is not finite")
     geometry = Geometry.from_affine(affine, (0, 1, 2), len(shape), "mm")
     for axis, size in enumerate(sizes.tolist()):
         geometry = geometry.with_placement(axis, replace(geometry.placements[axis], spacing=abs(size)))
     return geometry
 
 
-def _parameters(footer: bytes) -> tuple[float, ...]:
-    return _PARAMETERS.unpack_from(footer[: _PARAMETERS.size].ljust(_PARAMETERS.size, b"\0"))
+def _centred(directions: np.ndarray, centre: np.ndarray, shape: Shape) -> np.ndarray:
+    affine = np.eye(4)
+    affine[:3, :3], affine[:3, 3] = directions, centre - directions @ shape[:3] / 2
+    return affine
+
+
+def _read_footer(path: Path, volume: Volume) -> bytes:
+    footer = bytearray()
+    with open_content(path) as file:
+        file.seek(DATA_OFFSET + volume.nbytes)
+        while piece := file.read(2**16):
+            footer += piece
+            if len(footer) > MAX_METADATA_BYTES:
+                raise damaged(path, "over 256 MiB follow its voxels")
+    return bytes(footer)
+
+
+def _with_footer(volume: Volume, footer: bytes, dof: int, intent: int) -> Volume:
+    parameters = _PARAMETERS.unpack(footer[: _PARAMETERS.size].ljust(_PARAMETERS.size, b"\0"))
+    notable = dict(zip(("TR", "flip angle", "TE", "TI"), parameters, strict=False), dof=dof > 1)
+    if volume.ndim == 4 and 0 < parameters[0] < math.inf:
+        geometry = volume.geometry.with_placement(3, Placement(notable.pop("TR")))
+        volume = replace(volume, geometry=replace(geometry, time_unit="ms"))
+    entries = [Entry(name) for name, value in notable.items() if value]
+    if intent > _LABEL_INTENT:
+        entries.append(Entry("intent"))
+
+    labels = intent == _LABEL_INTENT
+    tags = []
+    for tag, content in _tags(footer):
+        entry = _TAG_ENTRIES.get(tag, Entry(f"tag {tag}"))
+        if tag == _COLOUR_TABLE_TAG and (labels or volume.dtype.kind in "iu"):
+            labels, entry = True, replace(entry, of_labels=True)
+        # FreeSurfer writes these tags whether or not it knows a value.
+        if tag not in (41, 42, 43) or content[12:].strip(b"\0") not in (b"", b"UNKNOWN"):
+            entries.append(entry)
+            tags.append((entry.name, content))
+    native = _Native(volume.shape, dof, parameters, tuple(tags))
+    return replace(volume, labels=labels, entries=tuple(dict.fromkeys(entries)), native=native)
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
     gzipped = gzip_by_suffix(target, target.suffix != ".mgh")
-    given = widen_type(volume, target, _TYPES).in_unit("mm")
-    warnings = unchunked_warnings(target)
-    if isinstance(volume.native, _Native):
-        stored = given
-        moved_from: tuple[int | None, ...] = tuple(range(volume.ndim))
-    else:
+    native = volume.native if isinstance(volume.native, _Native) else None
+    given = replace(widen_type(volume, target, _TYPES), scaling=None).in_unit("mm")
+    stored = given
+    moved_from: MovedFrom = tuple(range(volume.ndim))
+    if not native:
         frames = replace(given, axes=given.axes.replace("c", "n"))  # MGH has one axis for time and channels.
         stored, moved_from = arrange_by_letter(frames, target, "xyzt", fortran=True, required="xyz")
-        warnings += tuple(_losses(volume))
     if stored.shape[3:] == (1,):
         moved_from = moved_from[:3]
     if max(stored.shape) >= 2**31:
         raise OutputError(target.path, "an MGH axis holds under 2^31 voxels. Write .nii or .h5.")
     stored = move_axes(given, moved_from, stored.axes[: len(moved_from)], fortran=True)
+    stored = replace(
+        stored, dtype=stored.dtype.newbyteorder(">"), geometry=replace(stored.geometry, unit="mm")
+    )
+
+    warnings = unchunked_warnings(target)
+    geometry = volume.geometry
+    if not (geometry.unit or geometry.oriented) and Fact.VOXEL_SIZE in volume.metadata:
+        warnings += ("The voxel size has no unit, so MGH takes it as millimetres; --unit states another.",)
+    with np.errstate(all="ignore"):
+        details = _header(stored, native), _footer(stored, native)
     return Layout(
-        replace(stored, dtype=stored.dtype.newbyteorder(">"), geometry=replace(stored.geometry, unit="mm")),
+        stored,
         moved_from,
         files=(target.path.name,),
         access=GZIP_WRITING if gzipped else Access(),
         compressed=gzipped,
         warnings=warnings,
+        details=details,
+        kept=frozenset(_kept(volume, native)),
     )
 
 
-def _losses(volume: Volume) -> Iterator[str]:
-    if volume.geometry.unit is None and any(volume.placement(letter).spacing for letter in "xyz"):
-        yield "The voxel size has no unit, so MGH takes it as millimetres; --unit states another."
-    if (channel := volume.axis("c")) is not None and volume.shape[channel] > 1:
-        yield "MGH has no channels, so they are written as frames, without names."
+def _kept(volume: Volume, native: _Native | None) -> Iterator[str]:
+    yield from (Fact.VOXEL_SIZE, Fact.POSITION, Fact.ORIENTATION)
+    if all(length == 1 or letter != "c" for letter, length in zip(volume.axes, volume.shape, strict=True)):
+        yield Fact.AXIS_NAMES
+    if volume.geometry.time_unit:
+        yield Fact.TIME_STEP
+    if native:
+        # nibabel refuses a file that states an intent.
+        yield from (entry.name for entry in volume.entries if entry.name != "intent")
+        if any(entry.of_labels for entry in volume.entries):
+            yield Fact.LABELS
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
-    volume = layout.volume
-    if layout.compressed:
-        return _MgzSink(path, volume)
-    return _MghSink(path, volume)
+    return create_voxels(path, layout.volume, *layout.details, gzipped=layout.compressed)
 
 
-class _MgzSink(GzipSink):
-    def __init__(self, path: Path, volume: Volume) -> None:
-        super().__init__(path, _header(volume))
-        self._volume = volume
-
-    def finish(self) -> None:
-        self._footer = _footer(self._volume)
-        super().finish()
-
-
-class _MghSink(RawSink):
-    def __init__(self, path: Path, volume: Volume) -> None:
-        super().__init__(path, volume, _header(volume))
-        self._volume = volume
-
-    def finish(self) -> None:
-        self._edges = (self._edges[0], (_footer(self._volume), DATA_OFFSET + self._volume.nbytes))
-        super().finish()
-
-
-def _header(volume: Volume) -> bytes:
-    affine = volume.geometry.affine((0, 1, 2))
+def _header(volume: Volume, native: _Native | None) -> bytes:
+    geometry = volume.geometry
+    affine = geometry.ras_affine((0, 1, 2))
+    if native and not geometry.oriented:
+        affine = _centred(_CORONAL, np.zeros(3), native.shape) @ affine
+    sizes = np.linalg.norm(affine[:3, :3], axis=0)
     header = MGHHeader()
     header.set_data_dtype(volume.dtype)
     header.set_data_shape(volume.shape)
-    sizes = np.linalg.norm(affine[:3, :3], axis=0)
-    if isinstance(volume.native, _Native):
-        header["dof"] = volume.native.dof
-        sizes = np.array([placement.step for placement in volume.geometry.placements[:3]])
-    with np.errstate(all="ignore"):
-        header["delta"] = sizes
-        header["Mdc"] = (affine[:3, :3] / sizes).T
-        header["Pxyz_c"] = affine[:3, 3] + affine[:3, :3] @ volume.shape[:3] / 2
+    if native:
+        header["dof"] = native.dof
+        sizes = np.array([placement.step for placement in geometry.placements[:3]])
+    header["delta"] = sizes
+    header["Mdc"] = (affine[:3, :3] / sizes).T
+    header["Pxyz_c"] = affine[:3, 3] + affine[:3, :3] @ volume.shape[:3] / 2
     return header.binaryblock[: header_dtype.itemsize].ljust(DATA_OFFSET, b"\0")
 
 
-def _footer(volume: Volume) -> bytes:
-    native = volume.native if isinstance(volume.native, _Native) else None
-    old = native.footer() if native else b""
-    repetition, flip_angle, echo, inversion, _ = _parameters(old)
+def _footer(volume: Volume, native: _Native | None) -> bytes:
+    parameters = np.array(native.parameters if native else np.zeros(5))
     placements = volume.geometry.placements
     if volume.ndim == 4 and placements[3].spacing and volume.geometry.time_unit:
-        repetition = convert_time(placements[3].spacing, volume.geometry.time_unit, "ms")
-    extent = max(
-        length * placement.step for length, placement in zip(volume.shape[:3], placements, strict=False)
-    )
-    with np.errstate(all="ignore"):
-        parameters = np.array([repetition, flip_angle, echo, inversion, extent]).astype(">f4").tobytes()
-    if native is None:
-        return parameters
-
-    def pooled(axis: int) -> bool:
-        resized = volume.shape[axis : axis + 1] != native.shape[axis : axis + 1]
-        return resized or (axis < volume.ndim and placements[axis].pooled)
-
-    stale = [*(_GRID_TAGS if any(map(pooled, range(3))) else ()), *([_FRAME_TAG] if pooled(3) else ())]
-    if not volume.same_quantity:
-        stale.append(_COLOUR_TABLE_TAG)
-    return b"".join([parameters, *(content for tag, content in _tags(old) if tag not in stale)])
+        parameters[0] = convert_time(placements[3].spacing, volume.geometry.time_unit, "ms")
+    parameters[4] = max(volume.shape[axis] * placements[axis].step for axis in range(3))
+    tags = [content for name, content in native.tags if volume.has(name)] if native else []
+    return b"".join([parameters.astype(">f4").tobytes(), *tags])
 
 
 def _tags(footer: bytes) -> Iterator[tuple[int, bytes]]:

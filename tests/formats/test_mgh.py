@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from poolcli.errors import InputError, OutputError
-from poolcli.formats import registry
 from poolcli.model.geometry import Geometry, Placement
+from tests.command import report
 from tests.formats.harness import (
     HALVING,
     OBLIQUE,
@@ -17,6 +17,7 @@ from tests.formats.harness import (
     corpus_entries,
     describe,
     halve,
+    patch,
     ramp,
     read,
     write,
@@ -77,15 +78,22 @@ def test_the_footer_keeps_what_is_true(tmp_path, suffix, axes, repetition, kept)
     assert (tmp_path / "out.mgh").read_bytes()[284 + values.nbytes + 20 :] == kept
 
 
-def test_a_single_volume_is_inflated_once(tmp_path):
-    array = np.random.default_rng(1).integers(0, 999, (64, 64, 64), "i2")
-    path = save(tmp_path / "in.mgz", array, COMMAND)
-    source, values = read(path)
-    path.write_bytes(path.read_bytes()[:-1000])
-    with registry.open_input(path)[1] as unread:
-        assert unread.volume.shape == array.shape
-    write(tmp_path, "out.mgh", values, source.volume, same_format=True)
-    assert (tmp_path / "out.mgh").read_bytes().endswith(COMMAND)
+def test_a_colour_table_declares_labels_and_the_footer_is_reported(tmp_path):
+    path = save(tmp_path / "in.mgz", ramp(4, 4, 4), COLOURS + COMMAND + tag(41, b"UNKNOWN\0") + tag(77, b"?"))
+    assert report("mode", path, tmp_path / "out.mgz", "--factor", "2")["metadata_dropped"] == []
+    found = report("mode", path, tmp_path / "out.nii", "--factor", "2")
+    assert found["metadata_dropped"] == ["TR", "TE", "colour table", "command history", "tag 77"]
+    assert nib.load(tmp_path / "out.nii").header["intent_code"] == 1002
+
+
+@pytest.mark.parametrize("flag", [0, -1])
+def test_a_file_without_good_ras_states_no_geometry(tmp_path, flag):
+    path = save(tmp_path / "in.mgh", ramp(4, 6, 8))
+    patch(path, 28, ">h", flag)
+    assert not read(path)[0].volume.geometry.oriented
+    halve(path, tmp_path / "out.mgh")
+    coronal = np.array([[-1, 0, 0, 2], [0, 0, 1, -4], [0, -1, 0, 3], [0, 0, 0, 1]])
+    np.testing.assert_allclose(load(tmp_path / "out.mgh").affine, coronal @ HALVING)
 
 
 def test_another_format_is_stored_in_millimetres(tmp_path):
@@ -100,7 +108,7 @@ def test_another_format_is_stored_in_millimetres(tmp_path):
 
 def test_there_is_one_axis_for_time_or_channels(tmp_path):
     array = ramp(2, 3, 4, 5)
-    assert "frames" in write(tmp_path, "v.mgh", array, describe(array, "cxyz")).warnings[0]
+    assert "axis names" not in write(tmp_path, "v.mgh", array, describe(array, "cxyz")).kept
     np.testing.assert_array_equal(load(tmp_path / "v.mgh").get_fdata(), np.moveaxis(array, 0, -1))
     with pytest.raises(OutputError, match="no place"):
         write(tmp_path, "v.mgh", array, describe(array, "tcyx"))
