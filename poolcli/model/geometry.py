@@ -163,26 +163,27 @@ class Geometry:
     def aligned(self, axes: Sequence[int | None]) -> tuple[Geometry, frozenset[Fact]]:
         """The geometry as spacings and origins alone, and the facts that survive that.
 
-        `axes` are the array axes of x, y and z. A grid that is flipped, turned or sheared against `frame`
-        claims no position: it overlays the input's own grid instead.
+        `axes` are the array axes of x, y and z. The origins count in `frame` or, failing that, in RAS. A grid
+        that is flipped, turned or sheared against both claims no position: it overlays the input's own grid.
         """
         kept = frozenset({Fact.VOXEL_SIZE, Fact.POSITION})
         if self.position is None:
             return self, kept
-        matrix = np.diag([*FRAME_SIGNS[self.frame], 1]) @ self.affine(axes)
         placements = [replace(old, direction=None) for old in self.placements]
         columns = {axis: column for column, axis in enumerate(axes) if axis is not None}
-        if all(
-            np.allclose(matrix[:3, column] / placements[axis].step, np.eye(3)[column], rtol=0, atol=1e-5)
-            for axis, column in columns.items()
-        ):
-            for axis, column in columns.items():
-                placements[axis] = replace(placements[axis], origin=float(matrix[column, 3]))
-            # A grid with no orientation is taken for RAS when it is read again.
-            kept |= {Fact.ORIENTATION} if self.frame == "RAS" else set()
-        else:
-            kept = frozenset({Fact.VOXEL_SIZE})
-        return replace(self, placements=tuple(placements), position=None), kept
+        frames: tuple[Frame, ...] = (self.frame, "RAS")
+        for frame in frames:
+            matrix = np.diag([*FRAME_SIGNS[frame], 1]) @ self.affine(axes)
+            if all(
+                np.allclose(matrix[:3, column] / placements[axis].step, np.eye(3)[column], rtol=0, atol=1e-5)
+                for axis, column in columns.items()
+            ):
+                for axis, column in columns.items():
+                    placements[axis] = replace(placements[axis], origin=float(matrix[column, 3]))
+                # A grid with no orientation is taken for RAS when it is read again.
+                kept |= {Fact.ORIENTATION} if frame == "RAS" else set()
+                return replace(self, placements=tuple(placements), position=None, frame=frame), kept
+        return replace(self, placements=tuple(placements), position=None), frozenset({Fact.VOXEL_SIZE})
 
 
 def _times(vector: Vector | None, factor: float) -> Vector | None:
