@@ -23,13 +23,13 @@ OPTIONS = {"factor": 2, "memory": "4M", "chunks": "16,32,32", "threads": 1, "for
 _CLIENT = """
 import json, re, sys, time
 import poolcli
-from poolcli.run.journal import NoJournal
+from poolcli.run.journal import Journal
 
 blocks = 0
-def count(self, stage, block):
+def count(self, stage, block, made):
     global blocks
-    blocks += block is not None
-NoJournal.record = count
+    blocks += 1
+Journal.record = count
 
 wall, cpu = time.perf_counter(), time.process_time()
 poolcli.pool_file(sys.argv[1], sys.argv[2], "avg", **json.loads(sys.argv[3]))

@@ -2,78 +2,119 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from poolcli.errors import PoolWarning
-from poolcli.model.units import parse_bytes
-from poolcli.plan.plan import plan_gradient, plan_pooling
-from poolcli.plan.request import make_request
-from poolcli.plan.values import ArgumentError, parse_shape
-from poolcli.run.arrays import host_array, run_on_arrays
-from poolcli.run.devices import choose_device
-from poolcli.run.files import Order, explain_shape, run_files
-from poolcli.run.report import Report
-from poolcli.run.threads import choose_threads
+from poolcli.errors import ArgumentError, FileError, PoolError, PoolWarning
+from poolcli.model.arguments import parse_shape
+from poolcli.options import Command, as_keywords, parse_options
+from poolcli.report import Report
+from poolcli.run.arrays import is_on_gpu, run_on_arrays
+from poolcli.run.run import explain_shape, run
 
 if TYPE_CHECKING:
-    from poolcli.keywords import ArrayOptions, FileOptions, PathLike, PyramidOptions
+    from poolcli.keywords import ArrayOptions, BackwardOptions, FileOptions, PyramidOptions
 
 __all__ = ["Report", "explain", "pool", "pool_backward", "pool_file", "pyramid"]
 
+PathLike = str | os.PathLike[str]
+
 
 def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
-    """Pool an array, and return a new one in the same memory order.
+    """Pool an array.
 
-    >>> pool(volume, "avg", kernel=(3, 2, 2), stride=2, axes="zyx")
+    Parameters
+    ----------
+    x : array_like
+        The volume. One that is on the GPU is pooled there.
+    method : str
+        "avg", "max", "min", "sum", "median", "mode", "percentile" or "lp".
+    **options
+        Exactly one of `kernel`, `factor` and `size`, and any others of `poolcli.keywords.ArrayOptions`, such
+        as `stride`, `padding`, `axes`, `dtype`, `ignore`, `threads` and `device`.
 
-    Give one of `kernel`, `factor` and `size`. The other options are `stride`, `padding`, `dilation`, `ceil`,
-    `count_pad`, `axes`, `channel_axis`, `dims`, `dtype`, `nan`, `ignore`, `power`, `percent`, `preset`,
-    `threads` and `device`. An array on the GPU is pooled there and stays there.
+    Returns
+    -------
+    ndarray
+        A new array in the memory order of `x`. For an array on the GPU, one of the same library.
+
+    Examples
+    --------
+    >>> pool(np.ones((9, 8, 8)), "avg", kernel=(3, 2, 2), stride=2, axes="zyx").shape
+    (4, 4, 4)
     """
-    return _on_arrays([x], method, {**options})
+    return _on_arrays("pool", [x], method, {**options})
 
 
-def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
-    """The gradient with respect to `x`, given `dzdy` of the shape that `pool` gives with these options.
+def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[BackwardOptions]) -> Any:
+    """The gradient of a pooling with respect to its input.
 
-    It also takes `tie_order`: "c" or "f", the order in which the first of equal extremes is found.
+    Parameters
+    ----------
+    x : array_like
+        The pooling's input.
+    dzdy : array_like
+        The gradient at its output, of the shape that `pool` gives with these options.
+    method : str
+        "avg", "max", "min", "sum" or "lp".
+    **options
+        Those of the forward pass. `tie_order`, "c" or "f", says which of equal extremes comes first.
+
+    Returns
+    -------
+    ndarray
+        The gradient, of the shape of `x` and the float type of `dzdy`.
     """
-    return _on_arrays([x, dzdy], method, {**options})
+    return _on_arrays("backward", [x, dzdy], method, {**options})
 
 
 def pool_file(
-    input: PathLike,
-    output: PathLike,
-    method: str = "max",
-    *,
-    explain: bool = False,
-    **options: Unpack[FileOptions],
+    input: PathLike, output: PathLike, method: str = "max", **options: Unpack[FileOptions]
 ) -> Report:
-    """Pool one file into another in bounded memory, and return the report that --json prints.
+    """Pool one file into another, in bounded memory.
 
-    Besides `pool`'s options it takes `memory`, `force`, `skip_existing`, `dataset`, `series`, `spacing`,
-    `unit`, `compress`, `chunks`, `shards`, `ngff`, `resume`, `scheduler`, `preview` and `explain`.
+    Parameters
+    ----------
+    input, output : str or path
+        The output's suffix gives its format. Either may name an array, as in "scan.h5:/raw".
+    method : str
+        As for `pool`.
+    **options
+        Those of `pool`, and the others of `poolcli.keywords.FileOptions`, such as `memory`, `force`,
+        `compress`, `chunks`, `resume` and `explain`.
+
+    Returns
+    -------
+    Report
+        The dict that the command prints with --json.
     """
-    return _on_files(input, output, Order.to_pool(method, {**options}, explain=explain))
+    return _on_files("pool", input, output, method, {**options})
 
 
 def pyramid(
-    input: PathLike,
-    output: PathLike,
-    method: str | None = None,
-    *,
-    explain: bool = False,
-    **options: Unpack[PyramidOptions],
+    input: PathLike, output: PathLike, method: str | None = None, **options: Unpack[PyramidOptions]
 ) -> Report:
-    """Write a multiscale OME-Zarr. The method defaults to avg, or to mode if the file says it holds labels.
+    """Write a multiscale OME-Zarr.
 
-    It takes `levels`, `factor`, `explain`, and the options of `pool_file` that do not shape a window.
+    Parameters
+    ----------
+    input, output : str or path
+        The output's name ends in ".zarr".
+    method : str, optional
+        "avg", "max", "min", "median" or "mode". By default it is "mode" for a file that declares labels, and
+        "avg" unless the data look like a segmentation, which is an error.
+    **options
+        `levels`, `factor`, and the others of `poolcli.keywords.PyramidOptions`.
+
+    Returns
+    -------
+    Report
+        The dict that the command prints with --json. Its "levels" describes each level.
     """
-    return _on_files(input, output, Order.for_pyramid(method, {**options}, explain=explain))
+    return _on_files("pyramid", input, output, method, {**options})
 
 
 def explain(
@@ -83,14 +124,51 @@ def explain(
     output: PathLike | None = None,
     **options: Unpack[FileOptions],
 ) -> Report:
-    """The report that `pool_file` would give, from a file's header or from a shape (taken to be float32)."""
-    order, target = (
-        Order.to_pool(method, {**options}, explain=True),
-        None if output is None else os.fspath(output),
+    """Say what `pool_file` would do, without reading a voxel or issuing a warning.
+
+    Parameters
+    ----------
+    input : str, path or sequence of int
+        A file, or the shape of a float32 array.
+    method : str
+        As for `pool`.
+    output : str or path, optional
+        Without it, the report leaves out what depends on the output's format.
+    **options
+        As for `pool_file`.
+
+    Returns
+    -------
+    Report
+        The dict that the command prints with --explain --json.
+    """
+    with _in_keywords():
+        parsed = parse_options("pool", method, {**options, "explain": True}, "files")
+        target = None if output is None else os.fspath(output)
+        if isinstance(input, str | os.PathLike):
+            return _reworded(run(parsed, [os.fspath(input)], target))
+        return _reworded(explain_shape(parsed, parse_shape(input, "shape"), target))
+
+
+@contextlib.contextmanager
+def _in_keywords() -> Iterator[None]:
+    """Messages are written with flags, which a Python caller knows as keywords."""
+    try:
+        yield
+    except FileError as error:
+        error.problem = as_keywords(error.problem)
+        error.args = error.path, error.problem
+        raise
+    except PoolError as error:
+        error.args = (as_keywords(str(error)),)
+        raise
+
+
+def _reworded(report: Report) -> Report:
+    report["warnings"], report.remarks = (
+        [*map(as_keywords, each)] for each in (report["warnings"], report.remarks)
     )
-    if isinstance(input, str | os.PathLike):
-        return run_files([os.fspath(input)], target, order)
-    return explain_shape(parse_shape(input, "shape"), target, order)
+    return report
 
 
 def _warn(messages: Iterable[str]) -> None:
@@ -98,37 +176,26 @@ def _warn(messages: Iterable[str]) -> None:
         warnings.warn(message, PoolWarning, stacklevel=4)
 
 
-def _on_files(source: PathLike, output: PathLike, order: Order) -> Report:
+def _on_files(
+    command: Command, source: PathLike, output: PathLike, method: str | None, given: dict[str, Any]
+) -> Report:
     for path in (source, output):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"A path is needed, not a {type(path).__name__}. For an array, use pool.")
-    report = run_files([os.fspath(source)], os.fspath(output), order)
+    with _in_keywords():
+        options = parse_options(command, method, given, "files")
+        report = _reworded(run(options, [os.fspath(source)], os.fspath(output)))
     _warn(report.cautions)
     return report
 
 
-@functools.cache
-def _gpu_runner() -> Callable[..., tuple[Any, tuple[str, ...]]]:
-    """Imported on first use, so that a CPU run loads nothing of CUDA, and only once, since calls are short."""
-    from poolcli.run.device_arrays import run_on_device_arrays
+def _on_arrays(command: Command, arrays: list[Any], method: str, given: dict[str, Any]) -> Any:
+    with _in_keywords():
+        if any(map(is_on_gpu, arrays)):
+            from poolcli.run import device_arrays
 
-    return run_on_device_arrays
-
-
-def _on_arrays(given: list[Any], method: str, options: dict[str, Any]) -> Any:
-    threads, device = options.pop("threads", None), options.pop("device", None)
-    if (memory := options.pop("memory", None)) is not None:
-        parse_bytes(memory)  # Accepted so that one set of options serves files too. Arrays need only scratch.
-    for array in given:
-        # A tensor's interface is slow to build, and raises if the tensor requires a gradient.
-        if getattr(array, "is_cuda", None) is True or hasattr(array, "__cuda_array_interface__"):
-            result, doubts = _gpu_runner()(given, method, options, device)
-            _warn(doubts)
-            return result
-    request = make_request(method, **options)
-    arrays, volumes = zip(*map(host_array, given), strict=True)
-    plan = (
-        plan_gradient(volumes[0], volumes[1], request) if volumes[1:] else plan_pooling(volumes[0], request)
-    )
-    _warn(plan.warnings)
-    return run_on_arrays(plan, arrays, choose_device(device), choose_threads(threads))
+            result, messages = device_arrays.run_on_device_arrays(command, arrays, method, given)
+        else:
+            result, messages = run_on_arrays(parse_options(command, method, given, "arrays"), arrays)
+    _warn(map(as_keywords, messages))
+    return result

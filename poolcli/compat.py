@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from poolcli import api
-from poolcli.errors import DataError, UsageError
+from poolcli.errors import ArgumentError, DataError, UsageError
+from poolcli.model.arguments import choice, parse_shape, whole_number
 from poolcli.model.volume import Volume
-from poolcli.plan.plan import plan_pooling
-from poolcli.plan.request import choice, make_request
-from poolcli.plan.values import ArgumentError, parse_shape, whole_number
+from poolcli.options import parse_options
+from poolcli.plan.levels import plan_pooling
 
 __all__ = ["AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "vl_nnpool"]
 
@@ -54,7 +54,23 @@ def _layer_padding(given: Any, count: int) -> str | tuple[tuple[int, ...], ...]:
 
 
 class _Layer:
-    """Pools the last `pool_dim` axes other than the channel axis. Any axes before them are batch axes."""
+    """Pools the last `pool_dim` axes other than the channel axis. Any axes before them are batch axes.
+
+    Parameters
+    ----------
+    kernel_size : int or sequence of int
+        The window's size, for all pooled axes or for each.
+    stride : int or sequence of int, optional
+        The step between windows. None is the kernel's size.
+    padding : str, int or sequence
+        "VALID", "SAME", an int, an int per axis, a (low, high) pair per axis, or a list of one pair.
+    channel_axis : int or None
+        The axis that is set aside.
+    name : str, optional
+        Kept as an attribute.
+    in_size : sequence of int, optional
+        The input's shape without its batch axis. It sets `out_size`.
+    """
 
     pool_dim: ClassVar[int]
     _method: ClassVar[str]
@@ -80,14 +96,14 @@ class _Layer:
         if in_size is not None:
             self.in_size = parse_shape(in_size, "in_size")
             batch = Volume.plain((_PROBE_BATCH, *self.in_size), np.dtype("float32"))
-            request = make_request(self._method, **self._options(batch.ndim))
-            self.out_size = plan_pooling(batch, request).output.shape[1:]
+            options = parse_options("pool", self._method, self._options(batch.ndim), "arrays")
+            self.out_size = plan_pooling(batch, options).output.shape[1:]
 
     def _options(self, ndim: int) -> dict[str, Any]:
         least = self.pool_dim + (self.channel_axis is not None)
         if ndim < least:
             raise DataError(f"{type(self).__name__} needs an input with {least} axes or more, not {ndim}.")
-        if abs(self.channel_axis or 0) >= ndim:
+        if not -ndim <= (self.channel_axis or 0) < ndim:
             raise DataError(f"channel_axis {self.channel_axis} is out of range for {ndim} axes.")
         return {
             "kernel": self.kernel_size,
@@ -197,10 +213,27 @@ def vl_nnpool(
     method: str = "max",
     device: str | None = None,
 ) -> Any:
-    """Y for an H x W x D x N array (D and N may be absent), or DZDX when `dzdy` is given.
+    """MatConvNet's pooling, or its gradient.
 
-    `pool` and `stride` are a number or [height, width], and `pad` a number or [top, bottom, left, right].
-    `method` is "max" or "avg". Integers are taken for doubles, as MATLAB reads them.
+    Parameters
+    ----------
+    x : array_like
+        An H x W x D x N array; D and N may be absent. Integers are taken for doubles, as MATLAB reads them.
+    pool, stride : int or sequence of int
+        A number, or [height, width].
+    dzdy : array_like, optional
+        The gradient at the output.
+    pad : int or sequence of int
+        A number, or [top, bottom, left, right].
+    method : str
+        "max" or "avg".
+    device : str, optional
+        "cpu" or "cuda".
+
+    Returns
+    -------
+    ndarray
+        Y, or DZDX if `dzdy` is given.
     """
     method = choice(method, ("max", "avg"), "method")
     top, bottom, left, right = _matlab_vector(pad, "pad", 4, least=0)

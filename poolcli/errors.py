@@ -4,7 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
+
+INTERRUPTED_STATUS = 130
+interrupted = threading.Event()
+"""Set by the command's signal handler, since only the main thread feels a KeyboardInterrupt."""
 
 
 class PoolError(Exception):
@@ -13,6 +18,10 @@ class PoolError(Exception):
 
 class UsageError(PoolError, ValueError):
     """The options are wrong whatever the data holds."""
+
+
+class ArgumentError(UsageError, TypeError):
+    """A Python caller gave an unknown keyword, or an argument of the wrong type."""
 
 
 class DataError(PoolError, ValueError):

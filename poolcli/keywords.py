@@ -1,4 +1,4 @@
-"""The keywords of the Python functions, for type checkers. They are parsed in planning and the engine."""
+"""The keywords of the Python functions, for type checkers. docs/generate.py writes this from options.py."""
 
 from __future__ import annotations
 
@@ -9,13 +9,31 @@ from typing import TypedDict
 
 from numpy.typing import DTypeLike
 
-PathLike = str | os.PathLike[str]
-Counts = int | str | Sequence[int] | Mapping[str, int]
-Sides = int | Sequence[int]
+
+class _ArrayBackwardFile(TypedDict, total=False):
+    power: float | None
+    preset: str | None
+    kernel: int | str | Sequence[int] | Mapping[str, int] | None
+    size: int | str | Sequence[int] | Mapping[str, int] | None
+    stride: int | str | Sequence[int] | Mapping[str, int] | None
+    padding: int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]] | None
+    dilation: int | str | Sequence[int] | Mapping[str, int] | None
+    ceil: bool | None
+    count_pad: bool | None
+    pad: int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]] | None
 
 
-class _ValueOptions(TypedDict, total=False):
-    factor: Counts | None
+class _ArrayFile(TypedDict, total=False):
+    percent: float | Fraction | str | None
+
+
+class _ArrayFilePyramid(TypedDict, total=False):
+    ties: str | None
+
+
+class _ArrayBackwardFilePyramid(TypedDict, total=False):
+    tie_order: str | None
+    factor: int | str | Sequence[int] | Mapping[str, int] | None
     axes: str | None
     channel_axis: int | str | None
     dims: int | None
@@ -29,38 +47,37 @@ class _ValueOptions(TypedDict, total=False):
     device: str | None
 
 
-class ArrayOptions(_ValueOptions, total=False):
-    kernel: Counts | None
-    stride: Counts | None
-    padding: int | str | Sequence[Sides] | Mapping[str, Sides] | None
-    pad: int | str | Sequence[Sides] | Mapping[str, Sides] | None
-    dilation: Counts | None
-    size: Counts | None
-    ceil: bool | None
-    count_pad: bool | None
-    power: float | None
-    percent: float | Fraction | str | None
-    tie_order: str | None
-    preset: str | None
+class _Pyramid(TypedDict, total=False):
+    levels: int | None
 
 
-class _StorageOptions(TypedDict, total=False):
+class _FilePyramid(TypedDict, total=False):
     dataset: str | None
     series: int | str | None
+    follow_links: bool | None
+    force: bool | None
+    skip_existing: bool | None
     compress: str | None
-    chunks: Counts | None
-    shards: Counts | None
+    chunks: int | str | Sequence[int] | Mapping[str, int] | None
+    shards: int | str | Sequence[int] | Mapping[str, int] | None
     ngff: str | None
-    force: bool
-    skip_existing: bool
-    resume: bool
-    scheduler: PathLike | None
-    preview: PathLike | None
+    scheduler: str | os.PathLike[str] | None
+    resume: bool | None
+    explain: bool | None
+    preview: str | os.PathLike[str] | None
 
 
-class FileOptions(ArrayOptions, _StorageOptions, total=False):
+class ArrayOptions(_ArrayBackwardFile, _ArrayFile, _ArrayFilePyramid, _ArrayBackwardFilePyramid):
     pass
 
 
-class PyramidOptions(_ValueOptions, _StorageOptions, total=False):
-    levels: int | None
+class BackwardOptions(_ArrayBackwardFile, _ArrayBackwardFilePyramid):
+    pass
+
+
+class FileOptions(_ArrayBackwardFile, _ArrayFile, _ArrayFilePyramid, _ArrayBackwardFilePyramid, _FilePyramid):
+    pass
+
+
+class PyramidOptions(_ArrayFilePyramid, _ArrayBackwardFilePyramid, _Pyramid, _FilePyramid):
+    pass

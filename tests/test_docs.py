@@ -97,9 +97,10 @@ def test_the_python_examples():
     assert nibabel.load("half.nii").shape == (49, 61, 29)
 
 
-def test_the_command_reference_is_not_stale():
-    script = runpy.run_path(ROOT / "docs" / "make_commands.py")
-    assert script["PAGE"].read_text() == script["render"](), "Run: python docs/make_commands.py"
+def test_what_is_generated_is_not_stale():
+    script = runpy.run_path(ROOT / "docs" / "generate.py")
+    for path, render in script["FILES"].items():
+        assert path.read_text("utf-8") == render(), "Run: python docs/generate.py"
 
 
 def test_the_script_makes_the_samples(tmp_path):

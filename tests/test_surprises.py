@@ -10,10 +10,10 @@ import pytest
 import tifffile
 
 import poolcli
-from poolcli.plan.plan import plan_pooling
-from poolcli.plan.request import make_request
+from poolcli.plan.levels import plan_pooling
 from tests.command import EXECUTABLE, invoke, report, spawn
 from tests.formats.harness import describe, ramp, save_nifti
+from tests.planning import parsed
 
 HALVE = ("max", "--factor", 2)
 
@@ -125,5 +125,5 @@ def test_the_wrong_kind_of_argument(function, arguments, advice):
 @pytest.mark.parametrize(("kernel", "names"), [("c=3", ()), ("c=1,x=3", ("a", "b", "c"))])
 def test_channels_that_are_mixed_in_place_lose_their_names(kernel, names):
     volume = describe(ramp(3, 8, 10), "cyx", channel_names=("a", "b", "c"))
-    output = plan_pooling(volume, make_request("avg", kernel=kernel, padding="same")).output
+    output = plan_pooling(volume, parsed("avg", kernel=kernel, padding="same")).output
     assert (output.shape, output.channel_names) == (volume.shape, names)

@@ -1,29 +1,26 @@
-"""The commands: their help, and which options each takes."""
+"""The commands and their help. Their options come from the table, and nothing here imports NumPy."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from poolcli._version import __version__
-from poolcli.cli import actions, options
-from poolcli.cli.parsing import Command, Group
+from poolcli.cli.parsing import ListCommand, SectionOption, SuggestingGroup
 from poolcli.model.methods import METHODS, Method
-from poolcli.plan.pyramid import PYRAMID_METHODS
+from poolcli.options import TABLE, Command, Option, flag_of, methods_of
 
-_SHARED = [*options.AXES, *options.VALUES, *options.PICK, *options.OUTPUT]
-_POOLING = [*options.WINDOW, *_SHARED, *options.BATCH, *options.RESOURCES, options.SHAPE, *options.REPORTS]
 _PATHS = "INPUT OUTPUT | INPUT... --out-dir DIR"
+_PATH_METAVARS = ("DIR", "FILE", "FILE.png")
 
 
 def _examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
 
 
-poolcli = Group(
+poolcli = SuggestingGroup(
     "poolcli",
     help="Pool and downsample volumes of any size: exact values, right geometry, bounded memory.\n\n"
     "It reads and writes NIfTI, TIFF, HDF5, .npy, OME-Zarr, MRC, NRRD, MGH and MATLAB files.",
@@ -40,84 +37,107 @@ poolcli = Group(
 click.version_option(__version__, prog_name="poolcli", message="%(prog)s %(version)s")(poolcli)
 
 
+def _flag(name: str, option: Option) -> click.Option:
+    """One that is not given is None, so that defaults live in the table alone."""
+    negations = [f"/{alias}" for alias in option.aliases if alias.startswith("--no-")]
+    aliases = [alias for alias in option.aliases if not alias.startswith("--no-")]
+    kind: click.ParamType | None = None
+    if option.choices:
+        kind = click.Choice(option.choices, case_sensitive=False)
+    elif option.metavar in _PATH_METAVARS:
+        kind = click.Path(readable=False, allow_dash=True)
+    return SectionOption(
+        ["".join([flag_of(name), *negations]), *aliases, name],
+        option.section,
+        help=option.help,
+        metavar=option.metavar,
+        type=kind,
+        default=None,
+        is_flag=option.is_switch or None,
+    )
+
+
+def _act(command: Command, paths: tuple[str, ...], method: str | None = None, **given: Any) -> None:
+    from poolcli.cli import actions
+
+    actions.act(command, method, paths, {name: value for name, value in given.items() if value is not None})
+
+
 def _add(
     name: str,
     summary: str,
-    action: Callable[..., None],
-    params: Sequence[click.Option],
+    command: Command,
     paths: str,
     *examples: str,
+    method: Method | None = None,
+    default_method: str | None = None,
 ) -> None:
+    """A command is for one `method`, or takes --method, whose default the help then gives."""
+    options = {
+        keyword: option
+        for keyword, option in TABLE.items()
+        if command in option.commands and (method is None or option.serves is None or option.serves(method))
+    }
+    if default_method:
+        choices = tuple(methods_of(command))
+        options = {"method": Option("Method", f"Default: {default_method}.", choices=choices)} | options
     argument = click.Argument(["paths"], nargs=-1, metavar=paths, type=click.Path(readable=False))
-    epilog = _examples(*(f"poolcli {name} {example}" for example in examples))
     poolcli.add_command(
-        Command(
-            name, callback=action, params=[*params, argument], help=summary, short_help=summary, epilog=epilog
+        ListCommand(
+            name,
+            callback=functools.partial(_act, command, method=method.name if method else None),
+            params=[*(_flag(*each) for each in options.items()), argument],
+            help=summary,
+            short_help=summary,
+            epilog=_examples(*(f"poolcli {name} {example}" for example in examples)),
         )
     )
 
 
-def _add_method(method: Method) -> None:
-    own: dict[Any, tuple[list[click.Option], str]] = {
-        "power": ([options.POWER], "--power 3 "),
-        "percent": ([options.PERCENT], "--percent 90 "),
-    }
-    params, flag = own.get(method.parameter, ([], ""))
-    _add(
-        method.name,
-        method.summary,
-        functools.partial(actions.pool, method=method.name),
-        [*params, options.PRESET, *_POOLING],
-        _PATHS,
-        f"{flag}--factor 2 in.nii.gz out.nii.gz",
-        f"{flag}--kernel 3 2 2 --stride 2 --padding same in.h5:/raw out.h5",
-        f"{flag}--factor z=1,y=4,x=4 stacks/*.tif --out-dir small",
-        f"{flag}--kernel 3 2 2 --stride 2 1 2 --explain --shape 20 50 44 31 16",
-    )
-
-
 for _method in METHODS.values():
-    _add_method(_method)
-
+    _own = {"power": "--power 3 ", "percent": "--percent 90 ", None: ""}[_method.parameter]
+    _add(
+        _method.name,
+        _method.summary,
+        "pool",
+        _PATHS,
+        f"{_own}--factor 2 in.nii.gz out.nii.gz",
+        f"{_own}--kernel 3 2 2 --stride 2 --padding same in.h5:/raw out.h5",
+        f"{_own}--factor z=1,y=4,x=4 stacks/*.tif --out-dir small",
+        f"{_own}--kernel 3 2 2 --stride 2 1 2 --explain --shape 20 50 44 31 16",
+        method=_method,
+    )
 _add(
     "pool",
     "Any of the methods, chosen with --method.",
-    actions.pool,
-    [options.method_option(list(METHODS), "max"), options.POWER, options.PERCENT, options.PRESET, *_POOLING],
+    "pool",
     _PATHS,
     "--method avg --kernel 3 2 2 --stride 2 in.nii out.nii",
     "--preset matconvnet --kernel 3 --stride 2 --pad 0 1 0 1 x.mat y.mat",
+    default_method="max",
 )
 _add(
     "backward",
     "The gradient of a pooling: from its input X and DZDY, write DZDX.",
-    actions.backward,
-    [
-        options.method_option([name for name, method in METHODS.items() if method.gradient], "max"),
-        *(options.POWER, options.TIE_ORDER, options.PRESET),
-        *(*options.WINDOW, *_SHARED, *options.RESOURCES, *options.REPORTS),
-    ],
+    "backward",
     "X DZDY DZDX",
     "--method max --preset torch --kernel 2 x.npy dzdy.npy dzdx.npy",
+    default_method="max",
 )
 _add(
     "pyramid",
     "Write a multiscale OME-Zarr; each level is --factor on the one before.",
-    actions.pyramid,
-    [
-        options.method_option(PYRAMID_METHODS, "avg, or mode if the file says it holds labels"),
-        *(*options.LEVELS, *_SHARED, *options.BATCH, *options.RESOURCES, options.SHAPE, *options.REPORTS),
-    ],
+    "pyramid",
     _PATHS,
     "stack.tif stack.ome.zarr",
     "--method mode --levels 4 --chunks 64 --resume labels.h5 labels.ome.zarr",
     "--explain stack.tif",
+    default_method="mode for declared labels, avg for what looks like an image",
 )
 _add(
     "info",
     "What a file holds, and its datasets or series.",
-    actions.info,
-    [*options.PICK, options.JSON, options.DEBUG],
+    "info",
     "INPUT...",
     "scan.nii.gz",
     "--json data.h5 data.h5:/labels",

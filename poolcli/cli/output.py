@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO
 
 from poolcli.model.units import format_bytes
-from poolcli.run.report import Report, describe_volume
+from poolcli.report import Report, describe_volume
 
 Rows = Sequence[Sequence[str]]
 
@@ -133,6 +133,8 @@ class Printer:
         self._say(
             f"{outcome}: {report['method']} on {report['device']}, {format_bytes(report['memory_bytes'])} of memory."
         )
+        if report["blocks_reused"]:
+            self._say(f"Resumed: {report['blocks_reused']:,} finished blocks were reused.")
         for remark in report.remarks:
             self._say(f"Note: {remark}")
 

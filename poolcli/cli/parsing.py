@@ -11,18 +11,22 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _CONTINUATION = re.compile(rf"([a-z]=)?{_NUMBER.pattern}(:\d+)?,?", re.IGNORECASE)
 
 
-class ListOption(click.Option):
-    """Its value is the text of the whole list; poolcli.plan parses it, as it does for Python callers."""
+class SectionOption(click.Option):
+    """An option under a heading of the help. A list's value is its whole text, as a Python caller may give it."""
+
+    def __init__(self, names: list[str], section: str, **settings: Any) -> None:
+        super().__init__(names, **settings)
+        self.section = section
 
 
-class Group(click.Group):
+class SuggestingGroup(click.Group):
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args[0] in ("mean", "average") and not ctx.resilient_parsing:  # click would suggest median.
             ctx.fail(f"No such command {args[0]!r}. The mean is 'avg'.")
         return super().resolve_command(ctx, args)
 
 
-class Command(click.Command):
+class ListCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [
             param for param in self.get_params(ctx) if isinstance(param, click.Option) and not param.is_flag
@@ -40,7 +44,8 @@ class Command(click.Command):
                 joined.append(rest.pop())
             # A list with commas is whole, so a file whose name is a number may follow it.
             while (
-                isinstance(option, ListOption)
+                option
+                and (option.metavar or "").endswith("...")
                 and rest
                 and _goes_on(joined[-1])
                 and _CONTINUATION.fullmatch(rest[-1])
@@ -70,9 +75,3 @@ def _option_in(token: str, by_name: dict[str, click.Option]) -> tuple[click.Opti
 
 def _goes_on(text: str) -> bool:
     return text.endswith(",") or "," not in text.rpartition(" ")[2]
-
-
-def option(section: str, *names: str, is_list: bool = False, **settings: Any) -> click.Option:
-    made = (ListOption if is_list else click.Option)(names, **settings)
-    made.section = section  # type: ignore[attr-defined]
-    return made

@@ -49,8 +49,16 @@ _UNIT_NAMES = ("resolution_unit", "resolution_units", "voxel_size_unit", "voxel_
 _NO_UNIT = ("", "pixel", "pixels", "px", "voxel", "voxels")
 _LETTERS = {
     **{letter: letter for letter in "xyztcn"},
-    **{"w": "x", "width": "x", "h": "y", "height": "y", "d": "z", "depth": "z"},
-    **{"time": "t", "channel": "c", "channels": "c", "batch": "n"},
+    "w": "x",
+    "width": "x",
+    "h": "y",
+    "height": "y",
+    "d": "z",
+    "depth": "z",
+    "time": "t",
+    "channel": "c",
+    "channels": "c",
+    "batch": "n",
 }
 
 

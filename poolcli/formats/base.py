@@ -102,7 +102,7 @@ class Layout:
     """
     files: tuple[str, ...]
     """The names that will appear beside the output, in the order to reveal them: a header comes last."""
-    access: Access = Access()  # noqa: RUF009
+    access: Access = Access()
     compressed: bool = False
     warnings: tuple[str, ...] = ()
     """For what the user should know besides lost metadata, such as a value that had to be made up."""

@@ -4,37 +4,56 @@ from __future__ import annotations
 
 import importlib
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
 from poolcli.errors import InputError, UsageError, missing_extra, reading
 from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
 from poolcli.formats.streams import open_content
+from poolcli.storage.location import Location, lies_within
 
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _SNIFF_BYTES = 4096
+_BIDS_LABEL_ENDINGS = ("_dseg", "_mask")
 
 
 @dataclass(frozen=True)
 class Format:
+    """What is known of a format without importing it: how to recognise it, and what it can do."""
+
     name: str
     module_name: str
     suffixes: tuple[str, ...]
     magic: tuple[tuple[int, bytes], ...] = ()
     """Pairs of an offset and the bytes there, any of which marks the content as this format."""
+    markers: tuple[str, ...] = ()
+    """Files, any of which marks a folder as this format. All that is in such a folder belongs to it."""
+    slice_suffixes: tuple[str, ...] = ()
+    """It is a folder of files with these endings."""
+    pair: tuple[str, str] | None = None
+    """The extensions of bare voxels and of the header beside them, if either name stands for both."""
     picked_by: str | None = None
     """The option that chooses among several arrays in one file."""
     names_output: bool = False
     """An output's array has a name, which is the input's if that has one."""
-    is_store: bool = False
-    """Its module is a StoreModule."""
+    holds_levels: bool = False
+    """It can hold a pyramid. This and the next need a StoreModule."""
+    shares_writing: bool = False
+    """Many processes may write it at once, and a later run may carry on."""
     keeps_scaling: bool = False
+    """An output of the input's format may keep its stored type and scaling."""
     needs_every_size: bool = False
     """It cannot give some axes a voxel size and leave another's unknown."""
+    always_fortran: bool = False
+    """Fortran order is the format's own, and not an accident of how one array was saved."""
     extra: str | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.markers or self.slice_suffixes)
 
     @property
     def module(self) -> FormatModule:
@@ -47,7 +66,7 @@ class Format:
 
     @property
     def store(self) -> StoreModule:
-        assert self.is_store
+        assert self.holds_levels or self.shares_writing
         return cast(StoreModule, self.module)
 
 
@@ -62,12 +81,15 @@ FORMATS = (
         picked_by="series",
         keeps_scaling=True,
     ),
-    Format("nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),), needs_every_size=True),
+    Format(
+        "nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),), needs_every_size=True, always_fortran=True
+    ),
     Format(
         "mat",
         "mat",
         (".mat",),
         ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")),
+        always_fortran=True,
         picked_by="dataset",
         names_output=True,
     ),
@@ -86,6 +108,7 @@ FORMATS = (
         "nifti",
         (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
         ((344, b"n+1\0"), (344, b"ni1\0"), (4, b"n+2\0"), (4, b"ni2\0")),
+        pair=("img", "hdr"),
         keeps_scaling=True,
         needs_every_size=True,
     ),
@@ -109,18 +132,28 @@ FORMATS = (
         needs_every_size=True,
     ),
     Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True),
-    Format("tiff-slices", "tiff_slices", (FOLDER,)),
+    Format("tiff-slices", "tiff_slices", (FOLDER,), slice_suffixes=(".tif", ".tiff")),
     Format(
         "ome-zarr",
         "zarr",
         (".zarr", ".ome.zarr"),
         picked_by="dataset",
-        is_store=True,
+        markers=("zarr.json", ".zarray", ".zgroup"),
+        holds_levels=True,
+        shares_writing=True,
         needs_every_size=True,
         extra="zarr",
     ),
 )
-BY_NAME = {entry.name: entry for entry in FORMATS}
+_UNREAD = (
+    ("MINC1 or classic netCDF", 0, b"CDF", "nib-convert (MINC) or nccopy -k nc4 (netCDF)"),
+    ("DICOM", 128, b"DICM", "dcm2niix"),
+    ("MetaImage", 0, b"ObjectType", "SimpleITK or c3d"),
+    ("a Zeiss CZI file", 0, b"ZISRAW", "bioformats2raw"),
+    ("a Nikon ND2 file", 0, b"\xda\xce\xbe\x0a", "bioformats2raw"),
+)
+"""Formats that are refused by name: each with an offset, the bytes there, and a tool that converts it."""
+PYRAMID_SUFFIX = ".ome.zarr"
 _BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}
 
 
@@ -129,21 +162,32 @@ def known_suffix(name: str) -> str:
     return max((suffix for suffix in _BY_SUFFIX if name.lower().endswith(suffix)), key=len, default="")
 
 
-def split_dataset(spelled: str | os.PathLike[str]) -> tuple[str, str | None]:
+def split_name(path: Path) -> tuple[str, str]:
+    """A file's or folder's stem, and the suffix that gives another its format."""
+    length = len(known_suffix(path.name))
+    if not length and os.path.isdir(path):
+        return path.name, (marked_format(path) or _BY_SUFFIX[FOLDER]).suffixes[0]
+    split = len(path.name) - (length or len(path.suffix))
+    return path.name[:split], path.name[split:]
+
+
+def locate(spelled: str, pick: str | None = None) -> Location:
     """Split `file.h5:/group/name` into path and dataset. A file that really has such a name wins."""
-    text = os.fspath(spelled)
-    if not os.path.lexists(text):
-        for index in (index for index, letter in enumerate(text) if letter == ":"):
-            entry = _BY_SUFFIX.get(known_suffix(text[:index]))
-            if (entry and entry.picked_by) or os.path.isfile(text[:index]):
-                return text[:index], text[index + 1 :] or None
-    return text, None
+    colons = (at for at in range(len(os.path.splitdrive(spelled)[0]), len(spelled)) if spelled[at] == ":")
+    for at in () if os.path.lexists(spelled) else colons:
+        entry, inline = _BY_SUFFIX.get(known_suffix(spelled[:at])), spelled[at + 1 :]
+        if (entry and entry.picked_by) or os.path.isfile(spelled[:at]):
+            if inline and pick:
+                raise UsageError(f"{spelled} names its array already, so leave out --dataset and --series.")
+            return Location(spelled, Path(spelled[:at]), inline or pick)
+    return Location(spelled, Path(spelled), pick)
 
 
 def output_format(spelled: str) -> tuple[Format, str]:
     """The format that an output's name asks for, and the suffix that says so."""
-    suffix = known_suffix(spelled.rstrip(FOLDER))
-    if spelled.endswith(FOLDER) and not suffix.endswith(".zarr"):
+    name = spelled.rstrip(FOLDER + os.sep)
+    suffix = known_suffix(name)
+    if name != spelled and not (suffix and _BY_SUFFIX[suffix].is_folder):
         suffix = FOLDER
     if not suffix:
         usual = ".nii, .nii.gz, .tif, .ome.tif, .h5, .npy, .zarr, .mrc, .nrrd, .mgz or .mat"
@@ -151,21 +195,46 @@ def output_format(spelled: str) -> tuple[Format, str]:
     return _BY_SUFFIX[suffix], suffix
 
 
-def is_zarr_store(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in _ZARR_MARKERS)
+def last_file(path: Path) -> Path:
+    """The file whose presence shows that a volume is whole: its header, if `path` names bare voxels."""
+    entry = _BY_SUFFIX.get(suffix := known_suffix(path.name))
+    if not (entry and entry.pair):
+        return path
+    voxels, header = entry.pair
+    ending = re.sub(
+        voxels,
+        lambda old: header.upper() if old[0].isupper() else header,
+        path.name[-len(suffix) :],
+        flags=re.I,
+    )
+    return path.with_name(path.name[: -len(suffix)] + ending)
+
+
+def could_be_slice(path: Path) -> bool:
+    return any(path.name.lower().endswith(entry.slice_suffixes) for entry in FORMATS)
+
+
+def is_named_as_labels(path: Path) -> bool:
+    return split_name(path)[0].endswith(_BIDS_LABEL_ENDINGS)
+
+
+def marked_format(folder: Path) -> Format | None:
+    """The format of a store: a folder that has a marker in it."""
+    return next(
+        (each for each in FORMATS if any(os.path.isfile(folder / name) for name in each.markers)), None
+    )
 
 
 def input_format(path: Path) -> Format:
     """The format of an input: the one its suffix names, unless the content is plainly another."""
     named = _BY_SUFFIX.get(known_suffix(path.name))
     if path.is_dir():
-        zarr = BY_NAME["ome-zarr"]
-        return zarr if named is zarr or is_zarr_store(path) else BY_NAME["tiff-slices"]
+        return marked_format(path) or (named if named and named.is_folder else _format_of_slices(path))
     if not path.is_file():
         problem = "it is not a regular file" if path.exists() else "no such file"
         raise InputError(path, f"{problem}. Check the path.")
-    if path.name.lower().endswith((".img", ".img.gz")) and named:
-        return named  # Bare voxels, which could imitate anything.
+    if named and last_file(path) != path:
+        return named  # Bare voxels could imitate anything.
     with open_content(path) as file:
         start = file.read(_SNIFF_BYTES)
     if not start:
@@ -174,22 +243,49 @@ def input_format(path: Path) -> Format:
     if named and (named in found or not found):
         return named
     if not found:
-        raise InputError(path, f"its format is not one of {', '.join(BY_NAME)}. Convert it first.")
+        raise _unknown(path, start)
     return found[0]
 
 
-def open_input(path: Path, pick: str | None = None) -> tuple[Format, Source]:
+def _format_of_slices(folder: Path) -> Format:
+    with os.scandir(folder) as entries:
+        for name in (each.name.lower() for each in entries):
+            if entry := next((each for each in FORMATS if name.endswith(each.slice_suffixes)), None):
+                return entry
+    raise InputError(folder, "it holds no TIFF files and is not a Zarr store. Name the files in it instead.")
+
+
+def _unknown(path: Path, start: bytes) -> InputError:
+    for name, at, magic, tool in _UNREAD:
+        if start.startswith(magic, at):
+            return InputError(path, f"it is {name}, which poolcli cannot read. Convert it with {tool}.")
+    names = ", ".join(entry.name for entry in FORMATS)
+    return InputError(path, f"its format is not one of {names}. Convert it first.")
+
+
+def open_input(path: Path, pick: str | None = None, *, follow_links: bool = False) -> tuple[Format, Source]:
     with reading(path):
         entry = input_format(path)
         if pick is not None and entry.picked_by is None:
             raise InputError(
-                path, f"a {entry.name} file holds one array, so {pick!r} cannot be picked from it."
+                path,
+                f"a {entry.name} file holds one array, so {pick!r} cannot be picked. Give its name alone.",
             )
         source = entry.module.open_source(path, pick)
-    if problem := source.volume.defect:
+    if problem := source.volume.defect or (not follow_links and _stray_file(path, source)):
         source.close()
         raise InputError(path, problem)
+    if is_named_as_labels(path):
+        source.volume = replace(source.volume, labels=True)
     return entry, source
+
+
+def _stray_file(path: Path, source: Source) -> str | None:
+    folder = Path(os.path.abspath(path)).parent
+    for file in {file.parent: file for file in source.files if not file.is_dir()}.values():
+        if not lies_within(file, folder):
+            return f"it draws on {file}, outside its own folder. If you trust it, give --follow-links."
+    return None
 
 
 def list_arrays(path: Path) -> list[ArrayEntry]:

@@ -1,15 +1,16 @@
-"""Reads sparse lattices of voxels from a source of any size, in one pass and bounded memory."""
+"""Reads samples from a source of any size, in bounded memory."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from poolcli.formats.base import Source
+from poolcli.model.grid import Grid
 from poolcli.model.volume import Shape, region_shape
 
 Lattice = Sequence[np.ndarray]
@@ -40,6 +41,20 @@ def read_samples(source: Source, lattices: Sequence[Lattice], memory: int) -> li
             inside = [at[span] - part.start for (at, part), span in zip(pairs, held, strict=True)]
             sample[tuple(held)] = voxels[np.ix_(*inside)]
     return samples
+
+
+def spread_blocks(source: Source, memory: int) -> Iterator[np.ndarray]:
+    """Every block once, so that any first few lie all over the volume. A stream's come in order."""
+    volume = source.volume
+    grid = Grid(volume.storage_shape, _block_shape(source, memory), tuple(range(volume.ndim)))
+    count, first, step = grid.count, 0, 1
+    if not source.access.ordered:
+        golden = itertools.count(round(count * 0.618))
+        first, step = count // 2, next(each for each in golden if math.gcd(each, count) == 1)
+    for turn in range(count):
+        region = grid.region((first + turn * step) % count)
+        source.read(region, block := np.empty(region_shape(region), volume.dtype))
+        yield block
 
 
 def _block_shape(source: Source, memory: int) -> Shape:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from poolcli.model.operation import Operation
+import functools
+from dataclasses import replace
+
+from poolcli.kernels.converting import CopyStep, ReplacingStep
+from poolcli.model.operation import Copy, Operation
 from poolcli.model.step import Step
 
+_copy_step = functools.lru_cache(maxsize=32)(CopyStep)
 
-def make_step(operation: Operation, device: str) -> Step:
+
+def make_step(operation: Operation | Copy, device: str) -> Step:
     """Raises a DataError if the device does not support the operation."""
+    if isinstance(operation, Copy):
+        return _copy_step(operation)
+    encoding = operation.encoding
+    if encoding.ignore is not None and encoding.also_ignore is not None:
+        step = make_step(replace(operation, encoding=replace(encoding, also_ignore=None)), device)
+        return ReplacingStep(step, encoding.also_ignore, encoding.ignore)
     if device == "cuda":
         from poolcli.kernels.cuda.steps import make_step as make
     else:

@@ -5,10 +5,31 @@ from __future__ import annotations
 import numpy as np
 
 from poolcli.errors import DataError
-from poolcli.model.methods import integer_range
+from poolcli.model.methods import Method
 from poolcli.model.operation import Operation
 
 _FLOAT64 = np.dtype("float64")
+
+
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def natural_type(method: Method, dtype: np.dtype, voxels: int) -> np.dtype:
+    """The type of a method's results, from the input's and the most voxels in a window."""
+    if method.type_rule == "norm":
+        return dtype if dtype == np.float64 else np.dtype("float32")
+    if method.type_rule != "sum":
+        return np.dtype("float32") if method.type_rule == "mean" and dtype.kind == "b" else dtype
+    if dtype.kind in "fc":
+        return np.promote_types(dtype, "float32")
+    lowest, highest = integer_range(dtype)
+    for size in (1, 2, 4, 8):
+        candidate = np.dtype(f"{'i' if lowest else 'u'}{size}")
+        least, most = integer_range(candidate)
+        if least <= lowest * voxels and highest * voxels <= most:
+            break
+    return candidate
 
 
 def kernel_result_type(operation: Operation) -> np.dtype:

@@ -37,7 +37,7 @@ class Placement:
     """The coordinate of the first voxel's centre on this axis, in formats that have no orientation."""
     direction: Vector | None = None
     """One voxel's step in RAS world space, in formats that have an orientation."""
-    index_map: IndexMap = IndexMap()  # noqa: RUF009
+    index_map: IndexMap = IndexMap()
     """From this axis to the file that it was read from. Sinks move a native header with it."""
 
     pooled: bool = False

@@ -2,39 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
-
-
-def _same_type(dtype: np.dtype, voxels: int) -> np.dtype:
-    return dtype
-
-
-def _mean_type(dtype: np.dtype, voxels: int) -> np.dtype:
-    return np.dtype("float32") if dtype.kind == "b" else dtype
-
-
-def _norm_type(dtype: np.dtype, voxels: int) -> np.dtype:
-    return dtype if dtype == np.float64 else np.dtype("float32")
-
-
-def integer_range(dtype: np.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
-
-
-def _sum_type(dtype: np.dtype, voxels: int) -> np.dtype:
-    if dtype.kind in "fc":
-        return np.promote_types(dtype, "float32")
-    lowest, highest = integer_range(dtype)
-    for size in (1, 2, 4, 8):
-        candidate = np.dtype(f"{'i' if lowest else 'u'}{size}")
-        least, most = integer_range(candidate)
-        if least <= lowest * voxels and highest * voxels <= most:
-            break
-    return candidate
 
 
 @dataclass(frozen=True)
@@ -43,8 +12,8 @@ class Method:
     summary: str
     family: Literal["fold", "select"]
     """A fold merges voxels two at a time, so it is separable. A selection has to sort the window."""
-    result_type: Callable[[np.dtype, int], np.dtype] = _same_type
-    """From the input's type and the most voxels in a window."""
+    type_rule: Literal["same", "mean", "sum", "norm"] = "same"
+    """How its results' type follows from the input's; see `conversion.natural_type`."""
     gradient: Literal["spread", "winner", "norm"] | None = None
     mixes_values: bool = False
     """Its results need not be values of the input, which ruins labels."""
@@ -66,7 +35,7 @@ METHODS = {
             "avg",
             "The mean of each window. Integer means are exact, and round half to even.",
             "fold",
-            _mean_type,
+            "mean",
             "spread",
             mixes_values=True,
             divides=True,
@@ -78,7 +47,7 @@ METHODS = {
             "sum",
             "The sum of each window, in a type wide enough to hold it.",
             "fold",
-            _sum_type,
+            "sum",
             "spread",
             mixes_values=True,
             grows=True,
@@ -96,7 +65,7 @@ METHODS = {
             "lp",
             "The Lp norm of each window: (sum of |x|^P)^(1/P).",
             "fold",
-            _norm_type,
+            "norm",
             "norm",
             mixes_values=True,
             grows=True,

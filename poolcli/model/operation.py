@@ -26,6 +26,8 @@ class Encoding:
     """The stored value to skip."""
     fill: float = 0.0
     """With `scaling`: what a window of only ignored voxels gives, which may be NaN. Without, `ignore`."""
+    also_ignore: int | float | None = None
+    """A second stored value to skip, which counts as `ignore`."""
 
     @property
     def skips(self) -> bool:
@@ -37,6 +39,15 @@ class Encoding:
         if self.scaling:
             return np.promote_types(self.dtype, "float64")
         return self.dtype.newbyteorder("=")
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The input's values, in another type if asked. A value that does not fit is an error."""
+
+    shape: Shape
+    encoding: Encoding
+    result_type: np.dtype
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The contract between the engine and a kernel provider."""
+"""The contract between a run and the kernels."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from poolcli.model.volume import Region, Shape
-from poolcli.model.window import Reach, Sliding
+from poolcli.model.window import Reach
 
 
 class Step(ABC):
@@ -24,6 +24,7 @@ class Step(ABC):
     whole_axes: int = 0
     """So many of the last axes must not be divided."""
     needs_output: bool = True
+    """False if the output is the input, so that the block which was read can be handed on."""
 
     @abstractmethod
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
@@ -36,17 +37,3 @@ class Step(ABC):
     def share(self, threads: int) -> Shape:
         """The block shape in which to hand out the whole output, when all the input is in memory."""
         return self.shape
-
-
-class Copy(Step):
-    """The output is the input, so the engine hands on the block that it read."""
-
-    needs_output = False
-
-    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
-        self.shape = shape
-        self.dtype = dtype
-        self.reaches = (tuple(Sliding.identity(length) for length in shape),)
-
-    def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
-        out[...] = inputs[0]

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from fractions import Fraction
-
-from poolcli.errors import UsageError
 
 _LENGTH_EXPONENTS = {"m": 0, "cm": -2, "mm": -3, "um": -6, "nm": -9, "angstrom": -10}
 _TIME_IN_SECONDS = {
@@ -70,15 +67,6 @@ def convert_length(value: float, unit: str, to: str) -> float:
 def convert_time(value: float, unit: str, to: str) -> float:
     ratio = _TIME_IN_SECONDS[unit] / _TIME_IN_SECONDS[to]
     return value * ratio.numerator / ratio.denominator
-
-
-def parse_bytes(size: str | int) -> int:
-    """Bytes from 512M, 1.5G, 64MiB or a plain number. Every prefix is a power of 1024."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?", str(size).strip().lower())
-    count = int(Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if count < 1:
-        raise UsageError(f"--memory takes a size such as 512M or 2G, not {size!r}.")
-    return count
 
 
 def format_bytes(count: float) -> str:

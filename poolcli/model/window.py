@@ -269,6 +269,34 @@ class Adaptive(PoolingWindow):
         return first, np.maximum(last - first + 1, 0)
 
 
+@dataclass(frozen=True)
+class Covering(Reach):
+    """Sliding windows with the voxels between and after them, so that their blocks leave none out."""
+
+    window: Sliding
+    length: int
+    count: int
+
+    @classmethod
+    def of(cls, reach: Reach) -> Reach:
+        if isinstance(reach, Sliding) and (reach.dropped or reach.extent < reach.stride):
+            return cls(reach, reach.length, reach.count)
+        return reach
+
+    @property
+    def pace(self) -> float:
+        return self.window.stride
+
+    def inputs(self, outputs: slice) -> slice:
+        held = self.window.inputs(outputs)
+        following = outputs.stop * self.window.stride - self.window.low
+        return slice(held.start, self.length if outputs.stop == self.count else max(held.stop, following))
+
+    def span(self, outputs: int) -> int:
+        gap = max(self.window.stride - self.window.extent, self.window.dropped)
+        return min(self.length, self.window.span(outputs) + gap)
+
+
 def input_region(reaches: Sequence[Reach], region: Region) -> Region:
     return tuple(reach.inputs(part) for reach, part in zip(reaches, region, strict=True))
 

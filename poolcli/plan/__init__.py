@@ -1,1 +1,1 @@
-"""Pure values and arithmetic: axes, windows, geometry, types and blocks. No I/O and no Numba."""
+"""From options and volumes to a frozen plan. Planning reads no voxel and writes no file."""

@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from poolcli.errors import DataError
+from poolcli.model.arguments import PerAxis
 from poolcli.model.geometry import Placement
 from poolcli.model.volume import SPATIAL, Volume
-from poolcli.plan.request import Request
-from poolcli.plan.values import PerAxis
+from poolcli.options import PRESETS, Options
 
 T = TypeVar("T")
+_LONGEST_THUMBNAIL = 16
 
 
 class Axes(NamedTuple):
@@ -21,32 +22,82 @@ class Axes(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def resolve_axes(volume: Volume, request: Request) -> Axes:
-    warnings: list[str] = []
-    by_place = None if request.axes else _letters_by_place(volume, request)
-    if request.axes:
-        volume = _relabelled(volume, request.axes)
+def resolve_axes(volume: Volume, options: Options) -> Axes:
+    by_place = None if options.axes else _letters_by_place(volume, options)
+    if options.axes:
+        volume = _relabelled(volume, options.axes)
     elif by_place and (not volume.axes or volume.axes_assumed):
         volume = _relabelled(volume, by_place)
     elif not volume.axes:
-        volume = assume_letters(volume, request.dims)
-        warnings += _doubts(volume)
-
-    named = request.sizes.letters
-    if request.sizes.is_single and request.stride:
-        named = request.stride.letters
+        volume = assume_letters(volume, options.dims)
+        _check_assumption(volume)
+    sizes = options.sizes
+    named = options.stride.letters if sizes.is_single and options.stride else sizes.letters
+    warnings: tuple[str, ...] = ()
     if named:
-        pooled = tuple(sorted(named_axis(volume, letter, request.sizes.option) for letter in named))
+        pooled = tuple(sorted(named_axis(volume, letter, sizes.option) for letter in named))
     else:
-        pooled = _spatial(by_place or volume.axes, request.dims)
-        passes_over_space = request.preset and not request.dims and set(pooled) < set(volume.spatial_axes)
-        if passes_over_space or not set(pooled) <= set(volume.spatial_axes):
-            chooser = "--channel-axis" if request.channel_axis is not None else f"--preset {request.preset}"
-            warnings.append(
-                f"{chooser} pools the axes {''.join(volume.axes[axis] for axis in pooled)} of a file "
-                f"whose axes are {volume.axes}. Give --axes if that is not what you mean."
-            )
-    return Axes(_restated(volume, request), pooled, tuple(warnings))
+        pooled = _spatial(by_place or volume.axes, options.dims)
+        warnings = _check_places(volume, pooled, options) if by_place else ()
+    return Axes(_restated(volume, options), pooled, warnings)
+
+
+def check_names(volume: Volume, options: Options) -> None:
+    """Refuse values by name where only the order in memory would say which axis has the name."""
+    long_axes = [axis for axis in volume.order if volume.shape[axis] > 1]
+    if volume.axes or options.axes or long_axes == sorted(long_axes):
+        return
+    if options.channel_axis is None and options.preset and PRESETS[options.preset].axes != "channel last":
+        return
+    given = (options.sizes, options.stride, options.dilation, options.padding, options.spacing)
+    if named := next(
+        (each for each in given if isinstance(each, PerAxis) and set(each.letters) & set(SPATIAL)), None
+    ):
+        one, other = (
+            _letters_by_place(each, options) or assume_letters(each, options.dims).axes
+            for each in (volume, Volume.plain(volume.shape, volume.dtype))
+        )
+        raise DataError(
+            f"{named.option} names axes, but this array has no names and is not in C order, so x could be at "
+            f"either end. Give --axes {one} or --axes {other}{_instead(options)}."
+        )
+
+
+def _instead(options: Options) -> str:
+    return "" if options.channel_axis is None else " in place of --channel-axis"
+
+
+def _check_assumption(volume: Volume) -> None:
+    """Refuse assumed letters if the shape suggests the other usual order."""
+    shape, letters = volume.shape, volume.axes
+    if volume.ndim == 3 and "c" not in letters and shape[2] in (3, 4) and min(shape[:2]) > _LONGEST_THUMBNAIL:
+        raise DataError(
+            f"its axes have no names, and the last of {shape} could be colour. "
+            f"Give --axes yxc if it is, or --axes {letters} if it is space."
+        )
+    before_space = volume.ndim - len(volume.spatial_axes) - 1
+    if volume.ndim >= 4 and shape[-1] > shape[before_space]:
+        raise DataError(
+            f"its axes have no names, and its shape {shape} does not look channel-last. "
+            f"Give --axes {_around_channel(volume, before_space, len(volume.spatial_axes))} if the channels "
+            f"come first, or --axes {letters} if they come last."
+        )
+
+
+def _check_places(volume: Volume, pooled: tuple[int, ...], options: Options) -> tuple[str, ...]:
+    """Compare the axes that were chosen by their place with the file's own letters. Returns warnings."""
+    letters = "".join(volume.axes[axis] for axis in pooled)
+    chooser = f"--preset {options.preset}" if options.channel_axis is None else "--channel-axis"
+    said = f"{chooser} pools the axes {letters} of a file whose axes are {volume.axes}"
+    if set(letters) & set("tc"):
+        raise DataError(
+            f"{said}, which would mix time points or channels. Give --axes {volume.axes}{_instead(options)} "
+            "to pool only space, or other letters if the file is wrong."
+        )
+    passes_over_space = options.preset and not options.dims and set(pooled) < set(volume.spatial_axes)
+    if passes_over_space or "n" in letters:
+        return (f"{said}. Name them with --axes{_instead(options)} if that is not what you mean.",)
+    return ()
 
 
 def named_axis(volume: Volume, letter: str, option: str) -> int:
@@ -109,27 +160,28 @@ def _around_channel(volume: Volume, channel: int | None, dims: int | None) -> st
     return "".join(letters.get(axis, "c" if axis == channel else "n") for axis in range(volume.ndim))
 
 
-def _letters_by_place(volume: Volume, request: Request) -> str | None:
+def _letters_by_place(volume: Volume, options: Options) -> str | None:
     """The letters that --channel-axis or a preset gives, which go by position alone."""
-    ndim, channel = volume.ndim, request.channel_axis
-    if channel is None and request.preset == "brainstate":
+    ndim, channel = volume.ndim, options.channel_axis
+    order = PRESETS[options.preset].axes if options.preset else None
+    if channel is None and order == "channel last":
         channel = -1
     if channel == "none":
-        return _around_channel(volume, None, request.dims)
+        return _around_channel(volume, None, options.dims)
     if channel is not None:
         if not -ndim <= channel < ndim:
             raise DataError(f"--channel-axis {channel} is out of range for the shape {volume.shape}.")
-        return _around_channel(volume, channel % ndim, request.dims)
-    if request.preset is None:
+        return _around_channel(volume, channel % ndim, options.dims)
+    if order is None:
         return None
-    if request.preset == "matconvnet":
-        letters = "yxcn"[:ndim] if 2 <= ndim <= 4 else ""
+    if order == "yxcn":
+        letters = order[:ndim] if 2 <= ndim <= 4 else ""
     else:
-        spatial = (request.dims or max(ndim - 2, 1)) if request.preset == "torch" else ndim - 2
+        spatial = ndim - 2 if order == "channel first" else options.dims or max(ndim - 2, 1)
         leading = ("n" * ndim + "c")[spatial + 1 :]
         letters = leading + "zyx"[-spatial:] if 1 <= spatial <= min(3, ndim) else ""
     if not letters:
-        raise DataError(f"--preset {request.preset} does not fit the shape {volume.shape}. Give --axes.")
+        raise DataError(f"--preset {options.preset} does not fit the shape {volume.shape}. Give --axes.")
     return letters
 
 
@@ -148,18 +200,6 @@ def _relabelled(volume: Volume, letters: str) -> Volume:
     return replace(volume, axes=letters, axes_assumed=False, geometry=geometry)
 
 
-def _doubts(volume: Volume) -> list[str]:
-    last = volume.shape[-1]
-    if volume.ndim == 3 and last in (3, 4) and "c" not in volume.axes:
-        return [f"The last axis has length {last} and is taken for space. If it is colour, give --axes yxc."]
-    if "c" in volume.axes and last > max(volume.shape[axis] for axis in volume.spatial_axes):
-        return [
-            f"The last axis is taken for a channel and is not pooled, though it is the longest ({last}). "
-            "If it is x, name the axes with --axes, or give --channel-axis."
-        ]
-    return []
-
-
 def _spatial(letters: str, dims: int | None) -> tuple[int, ...]:
     present = [letter for letter in SPATIAL if letter in letters]
     if not present or (dims or 0) > len(present):
@@ -170,17 +210,17 @@ def _spatial(letters: str, dims: int | None) -> tuple[int, ...]:
     return tuple(sorted(letters.index(letter) for letter in present[:dims]))
 
 
-def _restated(volume: Volume, request: Request) -> Volume:
-    if request.spacing is None and request.unit is None:
+def _restated(volume: Volume, options: Options) -> Volume:
+    if options.spacing is None and options.unit is None:
         return volume
     geometry = volume.geometry
-    spacings = values_by_axis(request.spacing, volume, volume.spatial_axes)
-    if request.unit and 0 < len(spacings) < len(volume.spatial_axes):
-        geometry = volume.in_unit(request.unit).geometry  # The sizes that stay keep their meaning.
+    spacings = values_by_axis(options.spacing, volume, volume.spatial_axes)
+    if options.unit and 0 < len(spacings) < len(volume.spatial_axes):
+        geometry = volume.in_unit(options.unit).geometry  # The sizes that stay keep their meaning.
     for axis, spacing in spacings.items():
         old = geometry.placements[axis]
         ratio = spacing / old.step
         direction = old.direction and tuple(value * ratio for value in old.direction)
         geometry = geometry.with_placement(axis, replace(old, spacing=spacing, direction=direction))
     volume = volume.without_entries_on(volume.spatial_axes)
-    return replace(volume, geometry=replace(geometry, unit=request.unit or geometry.unit, restated=True))
+    return replace(volume, geometry=replace(geometry, unit=options.unit or geometry.unit, restated=True))

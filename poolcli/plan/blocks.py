@@ -96,6 +96,14 @@ class BlockPlanner:
             else None
         )
 
+    def allows(self, block: Shape) -> bool:
+        """Whether the files can be served in such blocks, memory aside."""
+        lengths = zip(block, self._unit, self._step.shape, strict=False)
+        fits = all(
+            0 < size <= length and (size == length or not size % unit) for size, unit, length in lengths
+        )
+        return len(block) == len(self._unit) and fits and self._traversal(block) is not None
+
     def schedule(self, block: Shape) -> Schedule | None:
         order = self._traversal(block)
         if order is None:

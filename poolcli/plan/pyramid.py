@@ -1,59 +1,70 @@
-"""The levels of a pyramid, each what --factor gives on the one before."""
+"""Plans the levels of a pyramid, each what --factor gives on the one before."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-import numpy as np
-
 from poolcli.errors import DataError
-from poolcli.model.methods import METHODS
+from poolcli.model.arguments import PerAxis
+from poolcli.model.operation import Copy, Encoding
 from poolcli.model.volume import Volume
+from poolcli.model.window import Sliding
+from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes, values_by_axis
-from poolcli.plan.plan import Plan, plan_pooling
-from poolcli.plan.request import Request
-from poolcli.plan.values import PerAxis
+from poolcli.plan.levels import check_values, output_fill, plan_pooling, scaled_type, with_fill
+from poolcli.plan.plan import Level
 
-PYRAMID_METHODS = ("avg", "max", "min", "median", "mode")
 _LONGEST_TOP = 256
 # Headers hold float32, in which twice 0.1 and 0.2 need not agree.
 _TWICE = 2 * (1 - 1e-6)
 
 
-def plan_base(volume: Volume, request: Request) -> Plan:
+def plan_base(volume: Volume, options: Options) -> Level:
     """Level 0: the input's values, in the type that the other levels will have."""
-    dtype = request.dtype
-    if dtype is None and volume.dtype.kind == "b" and request.method.divides:
-        dtype = np.dtype("float32")
-    method = METHODS["sum" if volume.dtype.kind == "c" else "max"]
-    sizes = replace(request.sizes, values=(1,) * len(request.sizes.values))
-    base = plan_pooling(
-        volume, replace(request, method=method, sizes=sizes, dtype=dtype, ignore=None, omit_nan=False)
+    method = options.method
+    assert method
+    check_values(volume, options)
+    volume, pooled, warnings = resolve_axes(volume, options)
+    natural = volume.dtype.newbyteorder("=")
+    if volume.scaling or (natural.kind == "b" and method.divides):
+        natural = scaled_type(volume)
+    dtype = natural if options.dtype is None else options.dtype
+    encoding = with_fill(Encoding(volume.dtype, volume.scaling), volume, dtype)
+    output = replace(
+        volume.without_labels() if method.mixes_values else volume,
+        dtype=dtype,
+        scaling=None,
+        fill=output_fill(volume, encoding, dtype),
     )
-    return replace(base, output=replace(base.output, labels=volume.labels, same_quantity=True))
+    if method.votes and dtype.kind in "biu" and not volume.colour:
+        output = replace(output, labels=True)
+    windows = tuple(map(Sliding.identity, volume.shape))
+    return Level(volume, output, pooled, windows, Copy(volume.storage_shape, encoding, dtype), warnings)
 
 
-def plan_levels(base: Volume, request: Request, levels: int | None, *, automatic: bool) -> list[Plan]:
-    """Levels 1 and on. `base` is level 0 as stored; with `automatic`, each step chooses its own factors."""
-    request = replace(request, axes=None, channel_axis=None, spacing=None, unit=None, dtype=None)
-    given = {} if automatic else values_by_axis(request.sizes, base, resolve_axes(base, request).pooled)
-    candidates = base.spatial_axes if automatic else [axis for axis, factor in given.items() if factor > 1]
-    plans: list[Plan] = []
+def plan_coarser(base: Volume, pooled: tuple[int, ...], options: Options) -> list[Level]:
+    """Levels 1 and on. `base` is level 0 as stored."""
+    given = values_by_axis(options.factor, base, pooled)
+    candidates = [axis for axis, factor in given.items() if factor > 1] if given else base.spatial_axes
+    options = replace(options, axes=None, channel_axis=None, dims=None, spacing=None, unit=None, dtype=None)
+    levels: list[Level] = []
     volume = base
     while (
-        len(plans) + 1 < levels if levels else any(volume.shape[axis] > _LONGEST_TOP for axis in candidates)
+        len(levels) + 1 < options.levels
+        if options.levels
+        else any(volume.shape[axis] > _LONGEST_TOP for axis in candidates)
     ):
         shrinkable = [axis for axis in candidates if volume.shape[axis] > 1]
         if not shrinkable:
             raise DataError(
-                f"level {len(plans)} has the shape {volume.shape} and cannot shrink. "
-                f"Give --levels {len(plans) + 1} or fewer."
+                f"level {len(levels)} has the shape {volume.shape} and cannot shrink. "
+                f"Give --levels {len(levels) + 1} or fewer."
             )
-        factors = _halvings(volume, shrinkable) if automatic else {axis: given[axis] for axis in shrinkable}
-        sizes = PerAxis("--factor", tuple(factors.values()), "".join(volume.axes[axis] for axis in factors))
-        plans.append(plan_pooling(volume, replace(request, sizes=sizes, dims=None)))
-        volume = plans[-1].output
-    return plans
+        factors = {axis: given[axis] for axis in shrinkable} if given else _halvings(volume, shrinkable)
+        factor = PerAxis("--factor", tuple(factors.values()), "".join(volume.axes[axis] for axis in factors))
+        levels.append(plan_pooling(volume, replace(options, factor=factor)))
+        volume = levels[-1].output
+    return levels
 
 
 def _halvings(volume: Volume, axes: list[int]) -> dict[int, int]:

@@ -16,11 +16,18 @@ from poolcli.kernels.tiling import TILE_BYTES
 from poolcli.model.grid import Grid
 from poolcli.model.volume import Volume
 from poolcli.model.window import input_region
-from poolcli.plan.plan import Plan
-from poolcli.run.threads import run_together
+from poolcli.options import Options
+from poolcli.plan.plan import Input, Plan
+from poolcli.plan.planner import make_plan
+from poolcli.run.threads import choose_threads, run_together
 
 
-def host_array(given: Any) -> tuple[np.ndarray, Volume]:
+def is_on_gpu(array: Any) -> bool:
+    # A tensor's interface is slow to build, and raises if the tensor requires a gradient.
+    return getattr(array, "is_cuda", None) is True or hasattr(array, "__cuda_array_interface__")
+
+
+def _host_array(given: Any) -> tuple[np.ndarray, Volume]:
     if hasattr(given, "filled") and np.any(getattr(given, "mask", False)):
         raise DataError(
             "A mask is not honoured. Fill the array with NaN or a value, and use nan='omit' or ignore=."
@@ -40,9 +47,16 @@ def host_array(given: Any) -> tuple[np.ndarray, Volume]:
     return array, volume
 
 
-def run_on_arrays(plan: Plan, arrays: Sequence[np.ndarray], device: str, threads: int) -> np.ndarray:
-    """The output, in the memory order of the first input."""
-    step, order = make_step(plan.operation, device), plan.input.order
+def run_on_arrays(options: Options, given: Sequence[Any]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The output, in the memory order of the first input; and any warnings."""
+    arrays, volumes = zip(*map(_host_array, given), strict=True)
+    plan = make_plan(options, [*map(Input, volumes)])
+    return compute(plan, arrays), plan.levels[0].warnings
+
+
+def compute(plan: Plan, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    (level,), threads = plan.levels, choose_threads(plan.options.threads)
+    step, order = make_step(level.operation, plan.options.device), level.input.order
     needed = [
         (array.transpose(order), reaches)
         for array, reaches in zip(arrays, step.reaches, strict=True)

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
 import pickle
 import threading
@@ -18,17 +19,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from poolcli._version import __version__
 from poolcli.errors import PoolError, ResourceError, missing_extra, one_line
-from poolcli.plan.blocks import BlockPlanner, Budget
+from poolcli.plan.blocks import Budget
+from poolcli.plan.plan import Input, Stage
 from poolcli.run import worker
-from poolcli.run.blockwork import Buffers
-from poolcli.run.endpoints import InputFile
-from poolcli.run.pipeline import Claim
-from poolcli.run.stages import Stage
+from poolcli.run.blocks import Buffers, Claim, Made
 from poolcli.run.threads import check_interrupt
+
+log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _FIRST_WORKER_SECONDS = 5
@@ -75,7 +74,9 @@ class Cluster:
                 raise self.error(
                     f"it cannot be reached ({_cause(error)}). Check that `dask scheduler` runs there."
                 ) from error
-            self._silence = stack.pop_all()
+            stack.callback(self._disconnect)
+            self.check_workers()
+            self._connection = stack.pop_all()
 
     def _address_in_file(self) -> str:
         """Given a file that is not its own, Dask waits, or starts a cluster on this machine."""
@@ -117,56 +118,70 @@ class Cluster:
                     f"worker {name} has {has}, and this is {__version__}. Install the same on all."
                 )
 
-    def check_paths(self, stages: Sequence[Stage], workspace: Path) -> None:
-        leaving = [stage for stage in stages if stage.may_leave]
-        ends = [end for stage in leaving for end in stage.sources]
-        ends += [stage.sink for stage in leaving if stage.sink.is_shared]
-        paths = [end.absolute if isinstance(end, InputFile) else workspace for end in ends]
+    def check_paths(self, stages: Sequence[Stage], folder: Path) -> None:
+        remote = [stage for stage in stages if stage.suits_cluster]
+        ends = [end for stage in remote for end in stage.sources]
+        ends += [stage.sink for stage in remote if stage.sink.is_shared]
+        paths = [end.absolute if isinstance(end, Input) else folder for end in ends]
         expected = {str(path): worker.signature(str(path)) for path in paths}
         with self.reporting():
             answers = self.client.run(worker.first_unseen, expected, on_error="ignore")
         for name, unseen in answers.items():
             if unseen:
-                shown = workspace.parent if unseen == str(workspace) else unseen
+                shown = folder.parent if unseen == str(folder) else unseen
                 raise self.error(
                     f"worker {name} does not see {shown} as this machine does. "
                     "Use a file system that all workers share."
                 )
 
     def supplier(
-        self, stage: Stage, workspace: Path, numbers: Iterator[int], budget: Budget
+        self, stage: Stage, folder: Path, numbers: Iterator[int], budget: Budget
     ) -> contextlib.closing[ClusterSupplier]:
         with self.reporting():
-            return contextlib.closing(ClusterSupplier(self, stage, workspace, numbers, budget))
+            return contextlib.closing(ClusterSupplier(self, stage, folder, numbers, budget))
 
     def threads(self) -> int:
         return sum(self.client.nthreads().values())
 
     def close(self) -> None:
-        with self._silence, contextlib.suppress(Exception):
+        self._connection.close()
+
+    def _disconnect(self) -> None:
+        with _logging_failure("Closing the connection"):
             self.client.close(timeout=_CONNECT_SECONDS)
+
+
+@contextlib.contextmanager
+def _logging_failure(what: str) -> Iterator[None]:
+    """For tidying up, which fails in many ways once the scheduler has gone."""
+    try:
+        yield
+    except Exception as error:
+        log.info("%s failed (%s).", what, _cause(error))
 
 
 def _for_workers(stage: Stage, budget: Budget) -> Stage:
     """A worker runs as many blocks at once as its own threads and the memory allow, whatever the client has."""
     memory = budget.memory if stage.sink.is_shared else budget.memory // 2
-    budget = replace(budget, memory=memory, threads=_MOST_WORKER_THREADS)
-    widest = BlockPlanner(stage.step(), stage.source_ports, stage.sink_port, budget).schedule(
-        stage.schedule.grid.block
-    )
-    return replace(stage, schedule=stage.schedule._replace(in_flight=widest.in_flight if widest else 1))
+    return stage.within(replace(budget, memory=memory, threads=_MOST_WORKER_THREADS))
+
+
+def _is_done(future: Any) -> bool:
+    with contextlib.suppress(TimeoutError):
+        future.exception(timeout=_POLL_SECONDS)  # It waits for the task, and fetches no result.
+    return future.status in ("finished", "error", "cancelled")
 
 
 class ClusterSupplier:
     """Keeps a bounded window of blocks submitted, and hands them out in order."""
 
     def __init__(
-        self, cluster: Cluster, stage: Stage, workspace: Path, numbers: Iterator[int], budget: Budget
+        self, cluster: Cluster, stage: Stage, folder: Path, numbers: Iterator[int], budget: Budget
     ) -> None:
         self._cluster = cluster
         self._numbers = numbers
         self._token = uuid.uuid4().hex
-        self._parcel = pickle.dumps((_for_workers(stage, budget), workspace))
+        self._parcel = pickle.dumps((_for_workers(stage, budget), folder))
         if len(self._parcel) > _SMALL_PARCEL_BYTES:
             # A large header travels once to each worker. Unlike scattered data, a task outlives its worker.
             with warnings.catch_warnings(action="ignore"):
@@ -177,7 +192,7 @@ class ClusterSupplier:
         block_bytes = stage.sink_port.block_bytes(stage.schedule.grid.block)
         self._most = 2**20 if stage.sink.is_shared else max(budget.memory // (2 * block_bytes), 1)
         self._window = 1
-        self._counted_at = self._staffed_at = -np.inf
+        self._counted_at = self._staffed_at = -math.inf
         self._count_workers()
 
     def _count_workers(self) -> None:
@@ -203,17 +218,14 @@ class ClusterSupplier:
         number, future = self._submitted.popleft()
         return number, lambda: self._result(future)
 
-    def _result(self, future: Any) -> np.ndarray | None:
+    def _result(self, future: Any) -> Made:
         try:
             with self._cluster.reporting():
                 while not self._stopped.is_set():
-                    try:
-                        return future.result(timeout=_POLL_SECONDS)
-                    except TimeoutError:
-                        if future.status == "error":  # The block's own timeout, or a failure since ours.
-                            return future.result()
-                        check_interrupt()
-                        self._count_workers()
+                    if _is_done(future):
+                        return future.result()  # With a timeout, a slow transfer would start over and over.
+                    check_interrupt()
+                    self._count_workers()
             raise self._cluster.error("the run was stopped.")
         finally:
             future.release()
@@ -224,7 +236,7 @@ class ClusterSupplier:
     def close(self) -> None:
         """Return only when no worker is writing, since the output is about to be finished or removed."""
         client = self._cluster.client
-        with contextlib.suppress(Exception):
+        with _logging_failure("Ending the stage on the workers"):
             client.cancel([future for _, future in self._submitted])
             if client.status == "running":
                 client.run(worker.end_stage, self._token, on_error="ignore", callback_timeout=60)

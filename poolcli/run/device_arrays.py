@@ -1,4 +1,4 @@
-"""Runs a request on arrays that are already on the GPU. The result stays there."""
+"""Runs a plan on arrays that are already on the GPU. The result stays there."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from poolcli.kernels.cuda.gpu import Gpu, open_gpu
 from poolcli.kernels.cuda.libraries import Layout, library_of
 from poolcli.kernels.cuda.program import dense_pitches
 from poolcli.kernels.cuda.resident import ResidentRun
+from poolcli.model.operation import Operation
 from poolcli.model.volume import Volume
-from poolcli.plan.plan import plan_gradient, plan_pooling
-from poolcli.plan.request import Request, make_request
-from poolcli.run.devices import choose_device
+from poolcli.options import Command, Options, parse_options
+from poolcli.plan.plan import Input
+from poolcli.plan.planner import make_plan
 
 _MOST_PREPARED = 256
 
@@ -34,10 +35,10 @@ _prepared: dict[Hashable, _Prepared] = {}
 
 
 def run_on_device_arrays(
-    given: Sequence[Any], method: str, options: dict[str, Any], device: str | None
+    command: Command, given: Sequence[Any], method: str, options: dict[str, Any]
 ) -> tuple[Any, tuple[str, ...]]:
     """The output, in the library, memory order and stream of the first array; and the plan's warnings."""
-    if device is not None and choose_device(device) != "cuda":
+    if str(options.get("device")).lower() == "cpu":
         raise UsageError(
             "The array is on the GPU, but device='cpu'. Copy it to the host, or leave device out."
         )
@@ -48,7 +49,7 @@ def run_on_device_arrays(
     key = _snapshot(method, options), len(given), form, dzdy_form
     if (prepared := _prepared.get(key)) is None:
         layouts = [library_of(type(array)).layout(array) for array in given]
-        prepared = _prepare(make_request(method, **options), layouts)
+        prepared = _prepare(parse_options(command, method, options, "arrays"), layouts)
         if len(_prepared) >= _MOST_PREPARED:
             _prepared.clear()
         _prepared[key] = prepared
@@ -77,20 +78,19 @@ def _snapshot(method: str, options: dict[str, Any]) -> Hashable:
         return object()  # Equal to no other, so such a call is planned afresh.
 
 
-def _prepare(request: Request, layouts: Sequence[Layout]) -> _Prepared:
+def _prepare(options: Options, layouts: Sequence[Layout]) -> _Prepared:
     ordinal = layouts[0].ordinal
     if layouts[-1].ordinal != ordinal:
         raise UsageError("X and DZDY are on different GPUs. Move one of them.")
     gpu, volumes = open_gpu(ordinal), [_volume(layout) for layout in layouts]
-    plan = (
-        plan_gradient(volumes[0], volumes[1], request) if volumes[1:] else plan_pooling(volumes[0], request)
-    )
-    run = ResidentRun(gpu, plan.operation, [plan.input.to_storage(layout.pitches) for layout in layouts])
+    (level,) = make_plan(options, [*map(Input, volumes)]).levels
+    assert isinstance(level.operation, Operation)
+    run = ResidentRun(gpu, level.operation, [level.input.to_storage(layout.pitches) for layout in layouts])
     stored_pitches = dense_pitches(run.shape)
-    pitches = tuple(stored_pitches[plan.input.order.index(axis)] for axis in range(len(run.shape)))
-    result = Layout(plan.output.shape, pitches, plan.operation.result_type, ordinal)
+    pitches = tuple(stored_pitches[level.input.order.index(axis)] for axis in range(len(run.shape)))
+    result = Layout(level.output.shape, pitches, level.operation.result_type, ordinal)
     workspace = Layout((run.workspace_bytes,), (1,), np.dtype("uint8"), ordinal)
-    return _Prepared(gpu, run, result, workspace if run.workspace_bytes else None, plan.warnings)
+    return _Prepared(gpu, run, result, workspace if run.workspace_bytes else None, level.warnings)
 
 
 def _volume(layout: Layout) -> Volume:

@@ -3,54 +3,103 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from poolcli.errors import OutputError, reading, writing
+from poolcli.errors import OutputError, PoolError, writing
 from poolcli.formats import registry
 from poolcli.model.units import format_bytes
-from poolcli.run import disk
-from poolcli.run.endpoints import OutputFile
-
-Identity = tuple[int, int]
-
-
-def identity(path: Path) -> Identity | None:
-    """The same for every link to a file and every spelling of its name."""
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino
+from poolcli.options import Options
+from poolcli.plan.plan import Destination, Output, Plan
+from poolcli.run.inputs import OpenInput
+from poolcli.run.journal import refuse_saved_work
+from poolcli.storage import disk
+from poolcli.storage.location import folders_above, identity, is_empty_folder
+from poolcli.storage.transaction import Transaction, sweep
 
 
-def output_paths(output: OutputFile) -> list[Path]:
+class OutputExists(OutputError):
+    """Another run may have written it meanwhile, which --skip-existing accepts."""
+
+
+def is_done(destination: Destination, sources: Sequence[str], options: Options) -> bool:
+    """Whether --skip-existing leaves the output. It checks what needs only names, and sweeps up leftovers."""
+    last = registry.last_file(destination.path)
+    if "\0" in str(last):
+        raise OutputError(last, "a file name cannot hold a NUL character. Choose another.")
+    inputs = [registry.locate(spelled).path for spelled in sources]
+    refuse_inputs({destination.path, last}, {*inputs, *map(registry.last_file, inputs)})
+    if not options.explain:
+        sweep(last)
+    with writing(destination.path):
+        # Outputs appear whole, so existing is enough.
+        exists = options.skip_existing and os.path.exists(last) and not is_empty_folder(destination.path)
+    if exists and (name := destination.location.pick) and not _holds(destination, name):
+        raise OutputError(
+            destination.path,
+            f"it exists but has no array {name}, and an output is always a whole new file. Choose another name.",
+        )
+    return exists
+
+
+def _holds(destination: Destination, name: str) -> bool:
+    stored_name = getattr(destination.format.module, "stored_name", str)
+    held = {entry.name.strip("/") for entry in registry.list_arrays(destination.path)}
+    return stored_name(name).strip("/") in held
+
+
+def check(plan: Plan, opened: Sequence[OpenInput]) -> None:
+    """Raise unless the run may begin."""
+    output, options = plan.outputs[-1], plan.options
+    inputs = _refuse_open_inputs(output, opened)
+    if not os.path.isdir(output.path.parent):
+        raise OutputError(output.path, f"the folder {output.path.parent} does not exist. Create it first.")
+    _check_vacant(output, options)
+    if options.preview:
+        _check_preview(Path(options.preview), inputs, options)
+
+
+def check_again(plan: Plan, opened: Sequence[OpenInput]) -> bool:
+    """Raise unless the finished output may be revealed. True if something has its name and will be replaced."""
+    for each in opened:
+        each.check_unchanged()
+    return _check_vacant(plan.outputs[-1], plan.options)
+
+
+def commit(transaction: Transaction, plan: Plan, replaces: bool) -> None:
+    path = plan.outputs[-1].path
+    with writing(path):
+        try:
+            transaction.commit(replace=replaces)
+        except FileExistsError:
+            raise OutputExists(path, "another run has just written it. Give --force to replace it.") from None
+
+
+def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | None:
+    """For a dry run: why the real one would not begin."""
+    if plan.outputs:
+        _refuse_open_inputs(plan.outputs[-1], opened)
+        try:
+            _check_vacant(plan.outputs[-1], plan.options)
+            check_room(plan)
+        except OutputError as error:
+            return error
+    return None
+
+
+def _refuse_open_inputs(output: Output, opened: Sequence[OpenInput]) -> list[Path]:
+    inputs = [path for each in opened for path in each.files]
+    refuse_inputs(_paths(output), inputs)
+    return inputs
+
+
+def _paths(output: Output) -> list[Path]:
     return [output.path.parent / name for name in output.layout.files]
-
-
-def last_revealed(path: Path) -> Path:
-    """The file whose presence shows that an output is whole. A NIfTI pair may be named by its other half."""
-    if not path.name.lower().endswith((".img", ".img.gz")):
-        return path
-    from poolcli.formats.nifti.pairs import half_name
-
-    return path.with_name(half_name(path.name, "hdr"))
-
-
-def folders_above(path: Path) -> set[Identity]:
-    """Those that hold the name, and those that hold what it links to."""
-    parent = Path(os.path.realpath(path.parent))
-    folders = {parent, *parent.parents, *Path(os.path.realpath(path)).parents}
-    return {found for folder in folders if (found := identity(folder))}
-
-
-def could_be_slice(path: Path) -> bool:
-    return path.name.lower().endswith((".tif", ".tiff"))
 
 
 def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     known = {source: found for source in inputs if (found := identity(source))}
-    stores = [source for source in known if _is_store(source)]
+    stores = [source for source in known if os.path.isdir(source) and registry.marked_format(source)]
     for output in outputs:
         own, is_folder = identity(output), os.path.isdir(output)
         for source, found in known.items() if own else ():
@@ -60,75 +109,66 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                     output,
                     f"it {relation} the input {source}, which is never overwritten. Choose another name.",
                 )
-        if not own and could_be_slice(output) and identity(output.parent) in known.values():
+        if not own and registry.could_be_slice(output) and identity(output.parent) in known.values():
             raise OutputError(output, "it would become a slice of its input. Write it to another folder.")
         for store in stores:
             if known[store] in folders_above(output):
                 raise OutputError(output, f"it lies inside the input {store}. Write it somewhere else.")
 
 
-def _is_store(path: Path) -> bool:
-    with reading(path):
-        return path.is_dir() and registry.is_zarr_store(path)
-
-
-class OutputExists(OutputError):
-    def __init__(
-        self,
-        path: Path,
-        problem: str = "it exists. Give --force to replace it, or --skip-existing to keep it.",
-    ) -> None:
-        super().__init__(path, problem)
-
-
-def is_finished(path: Path) -> bool:
-    """Whether --skip-existing may take `path` for an output. Outputs appear whole, so existing is enough."""
-    with writing(path):
-        return os.path.exists(last_revealed(path)) and not _is_empty_folder(path)
-
-
-def check_preview(path: Path, inputs: Iterable[Path], *, force: bool) -> None:
+def _check_preview(path: Path, inputs: Iterable[Path], options: Options) -> None:
     refuse_inputs([path], inputs)
     if not os.path.isdir(path.parent) or os.path.isdir(path):
         raise OutputError(path, "it is a folder, or its folder does not exist. Choose another --preview.")
-    if os.path.lexists(path) and not force:
-        raise OutputError(path, "it exists. Give --force to replace it, or choose another --preview.")
+    if os.path.lexists(path) and not options.force:
+        raise OutputError(
+            path, f"it exists. Give {_force(options)} to replace it, or choose another --preview."
+        )
 
 
-def check_vacant(output: OutputFile, *, force: bool) -> bool:
+def _force(options: Options) -> str:
+    return "--force in place of --skip-existing" if options.skip_existing else "--force"
+
+
+def _check_vacant(output: Output, options: Options) -> bool:
     """Raise unless the output may be written. True if something has its name and will be replaced."""
-    taken = [path for path in output_paths(output) if os.path.lexists(path)]
-    writes_folder = output.is_shared or registry.FOLDER in output.format.suffixes
-    if not taken or (writes_folder and _is_empty_folder(taken[0])):
-        return False
-    if not force and taken[-1].is_dir() and not output.is_shared:
-        raise OutputExists(taken[-1], "it exists. Remove that folder, or give --skip-existing to keep it.")
-    if not force:
-        raise OutputExists(taken[-1])
-    check = getattr(output.format.module, "check_replaceable", None)
-    for path in taken:
-        if path.exists() and check:
-            check(path, output.layout)
-        elif path.exists() and (writes_folder or not path.is_file()):
-            kind = "a folder that is not a Zarr store" if path.is_dir() else "something of another kind"
-            raise OutputError(
-                path,
-                f"it is {kind}, which --force never removes. Remove it yourself, or choose another name.",
-            )
+    with writing(output.path):
+        if output.is_shared and not options.resume:
+            refuse_saved_work(output.path)
+        taken = [path for path in _paths(output) if os.path.lexists(path)]
+        if not taken or (output.format.is_folder and is_empty_folder(taken[0])):
+            return False
+        can_skip = not (options.force or options.skip_existing) and taken[-1] == _paths(output)[-1]
+        # First, so that --force is suggested only where it would work.
+        for path in filter(Path.exists, taken):
+            try:
+                _check_replaceable(path, output)
+            except OutputError as error:
+                raise OutputExists(
+                    error.path, error.problem + " --force never removes it." * options.force
+                ) from None
+    if not options.force:
+        keep = ", or --skip-existing to keep it" * can_skip
+        raise OutputExists(taken[-1], f"it exists. Give {_force(options)} to replace it{keep}.")
     return True
 
 
-def _is_empty_folder(path: Path) -> bool:
-    if path.is_symlink() or not path.is_dir():
-        return False
-    with os.scandir(path) as entries:
-        return next(entries, None) is None
+def _check_replaceable(path: Path, output: Output) -> None:
+    if check_content := getattr(output.format.module, "check_replaceable", None):
+        check_content(path, output.layout)
+    elif output.format.is_folder or not path.is_file():
+        kind = "a folder with files in it" if path.is_dir() else "something of another kind"
+        raise OutputError(
+            path,
+            f"it exists, and is {kind}. Remove it yourself, or choose another name.",
+        )
 
 
-def check_room(path: Path, needed: int) -> None:
+def check_room(plan: Plan) -> None:
+    path, needed = plan.outputs[-1].path, plan.disk_bytes
     if needed > (free := disk.free_bytes(path.parent)):
         raise OutputError(
             path,
             f"it needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "
-            "Make room, compress it, or write it elsewhere.",
+            "Make room, or write it elsewhere.",
         )

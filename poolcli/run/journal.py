@@ -1,4 +1,4 @@
-"""The record of finished blocks that --resume carries on from. docs/pyramids.md describes its format."""
+"""The record of finished blocks that --resume carries on from. docs/architecture.md describes its format."""
 
 from __future__ import annotations
 
@@ -6,30 +6,173 @@ import contextlib
 import errno
 import itertools
 import json
+import logging
 import operator
 import os
 import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from poolcli.errors import OutputError
-from poolcli.plan.blocks import Budget
-from poolcli.run import disk
-from poolcli.run.endpoints import PENDING
+import numpy as np
 
-VERSION = 1
+from poolcli.errors import OutputError, TooLittleMemory, writing
+from poolcli.model.grid import chunk_batches
+from poolcli.options import TABLE, Options, flag_of
+from poolcli.plan.blocks import Budget
+from poolcli.plan.plan import Destination, Output, Plan, Spool, Stage
+from poolcli.run.blocks import Made
+from poolcli.run.inputs import OpenInput
+from poolcli.run.labels import Census
+from poolcli.storage import disk
+from poolcli.storage.transaction import PENDING, Transaction, resumable_folder
+
+log = logging.getLogger(__name__)
+
+VERSION = 2
 _HEAD, _LOG = "journal.json", "journal.log"
 _FLUSH_SECONDS = 30
-_LINE = re.compile(rb"(\d{1,20} (\d{1,20}|end|again)|flushed|boot [^\0\n]+|reveal \d{1,40})\n")
-_PLANNED_FOR = {"threads": 1, "spool_room": 0, "allowance": 0}
-"""The parts of the budget that depend on the machine, each with its least value."""
-_ZARR_METADATA = ("zarr.json", ".zarray", ".zattrs")
+_LINE = re.compile(
+    rb"(\d{1,20} (\d{1,20}( \d{1,20})?|end|again|(in|out) (many|[<>|][biufV]\d{1,2} ([0-9a-f]{2})++))"
+    rb"|flushed|boot [^\0\n]+|reveal \d{1,40})\n"
+)
+_BUDGET_LEAST = {"memory": 1, "threads": 1, "allowance": 0, "on_cluster": 0, "spool_room": 0}
 
 
-class _Progress:
+@dataclass(frozen=True)
+class Saved:
+    """The head of a journal that suits this run."""
+
+    version: int
+    budget: Budget
+    """What the first run planned for. Another's threads or free disk would give other stages."""
+    grids: list[Any]
+
+    def carried_on(self, plan: Plan, budget: Budget) -> Plan:
+        """The plan with the first run's blocks, and as many of them at once as `budget` allows."""
+        if [grid[0] for grid in self.grids] != [grid[0] for grid in _grids(plan)]:
+            return plan
+        stages = []
+        for stage, (_, block, _) in zip(plan.stages, self.grids, strict=True):
+            planner = stage.planner(budget)
+            block = tuple(block) if planner.allows(tuple(block)) else stage.schedule.grid.block
+            if (schedule := planner.schedule(block)) is None:
+                needed = -(-planner.memory(block, 1) // 2**20)
+                raise TooLittleMemory(f"its saved work has larger blocks. Give --memory {needed}M or more.")
+            stages.append(replace(stage, schedule=schedule))
+        return replace(plan, stages=tuple(stages))
+
+
+def refuse_saved_work(output: Path) -> None:
+    if os.path.exists((folder := resumable_folder(output)) / _HEAD):
+        raise OutputError(
+            output, f"an unfinished run has saved work for it. Give --resume to carry on, or remove {folder}."
+        )
+
+
+def read_saved(
+    destination: Destination | None, options: Options, opened: Sequence[OpenInput]
+) -> Saved | None:
+    """The journal that this run is to carry on, if there is one. It must be for these options and inputs."""
+    if not (destination and options.resume) or options.explain:
+        return None
+    folder = resumable_folder(destination.path)
+
+    def refusal(cause: str, remedy: str = "Remove") -> OutputError:
+        return OutputError(
+            destination.path, f"{cause}, so it cannot be resumed. {remedy} {folder} to start again."
+        )
+
+    if not os.path.exists(folder / _HEAD):
+        return None
+    with writing(destination.path):
+        text, written_ns = (folder / _HEAD).read_bytes(), (folder / _HEAD).stat().st_mtime_ns
+    try:
+        head = json.loads(text)
+        version = head["version"]
+        if version not in (1, VERSION):
+            raise refusal(f"its journal has version {version}, which this poolcli does not know")
+        head = _from_version_1(head, written_ns, options, opened) if version == 1 else head
+        before, inputs, budget = dict(head["options"]), head["inputs"], Budget(**head["planned_for"])
+        grids = [[[operator.index(number) for number in part] for part in grid] for grid in head["grids"]]
+        if {*map(len, grids)} != {3} or any(
+            operator.index(getattr(budget, name)) < least for name, least in _BUDGET_LEAST.items()
+        ):
+            raise ValueError
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise refusal("its journal is damaged") from None
+    now = _fingerprint(options, opened)
+    if changed := [flag for flag in before | now if before.get(flag) != now.get(flag)]:
+        given = ", ".join(
+            f"{flag} {before[flag]}".removesuffix(" on") if flag in before else f"no {flag}"
+            for flag in changed
+        )
+        raise refusal(f"it was begun with other options ({given})", "Give those again, or remove")
+    if inputs != _inputs(opened):
+        raise refusal("the input has changed or moved since it was begun, or has other permissions")
+    return Saved(version, budget, grids)
+
+
+def _fingerprint(options: Options, opened: Sequence[OpenInput]) -> dict[str, str]:
+    picks = ",".join(each.input.location.pick or "" for each in opened if each.input.location).rstrip(",")
+    return options.fingerprint | ({"--dataset": picks} if picks else {})
+
+
+def _inputs(opened: Sequence[OpenInput]) -> list[list[Any]]:
+    return [[str(each.input.path.resolve()), each.stamp] for each in opened]
+
+
+def _grids(plan: Plan) -> list[list[list[int]]]:
+    grids = [stage.schedule.grid for stage in plan.stages]
+    return [[list(grid.shape), list(grid.block), list(grid.order)] for grid in grids]
+
+
+def _from_version_1(
+    head: dict[str, Any], written_ns: int, options: Options, opened: Sequence[OpenInput]
+) -> dict[str, Any]:
+    """Version 1 lists defaults and the budget among its options, and each input file with its size and time."""
+    given = dict(head["options"])
+    budget = {"memory": int(given.pop("--memory")), "on_cluster": bool(given.pop("--scheduler", None))}
+    defaults = {flag_of(name): str(getattr(Options, name)) for name in TABLE}
+    given = {
+        flag: re.sub(r"\((\d+), (\d+)\)", r"\1:\2", text)
+        for flag, text in given.items()
+        if text not in ("automatic", defaults.get(flag))
+    }
+    if options.ties == "smallest":  # It was the only rule.
+        given["--ties"] = options.ties
+    listed = {path: status for path, *status in head["inputs"]}
+    watched = (path for each in opened for path in each.source.watched_files())
+    stores = [folder for each in opened for folder in each.source.files[-1:] if folder.is_dir()]
+    is_same = (
+        all(str(each.input.path.resolve()) in listed for each in opened)
+        and all(
+            os.path.exists(path) and status in ([], _size_and_time(path)) for path, status in listed.items()
+        )
+        # A chunk that was removed shows only in its folder's time.
+        and all(
+            os.stat(path).st_ctime_ns <= written_ns
+            for path in itertools.chain(
+                watched, (Path(each) for store in stores for each, _, _ in os.walk(store))
+            )
+        )
+    )
+    return head | {
+        "options": given,
+        "planned_for": head["planned_for"] | budget,
+        "inputs": is_same and _inputs(opened),
+    }
+
+
+def _size_and_time(path: str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns]
+
+
+class _Blocks:
     """A set of block numbers that is small while blocks finish roughly in order."""
 
     def __init__(self) -> None:
@@ -44,160 +187,217 @@ class _Progress:
             self.beyond.remove(self.below)
             self.below += 1
 
+    def __contains__(self, number: int) -> bool:
+        return number < self.below or number in self.beyond
 
-class NoJournal:
-    """Every run without --resume starts from nothing."""
 
-    def pending(self, stage: int, blocks: int) -> Iterator[int]:
-        return iter(range(blocks))
+class Journal:
+    """What a run has finished. This one is only in memory, so the run starts from nothing."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+        self._blocks = [_Blocks() for _ in stages]
+        self.census = Census()
+        self.blocks_reused = 0
+
+    def pending(self, stage: int) -> Iterator[int]:
+        blocks = self._blocks[stage]
+        finished = frozenset(blocks.beyond)
+        numbers = range(blocks.below, self._stages[stage].schedule.grid.count)
+        return (number for number in numbers if number not in finished)
 
     def done(self, stage: int) -> int:
-        return 0
+        return self._blocks[stage].below + len(self._blocks[stage].beyond)
 
     def is_closed(self, stage: int) -> bool:
-        return False
+        return self._blocks[stage].is_closed
 
-    def record(self, stage: int, block: int | None) -> None:
-        """A block is finished; or, with None, the whole stage."""
+    def record(self, stage: int, block: int, made: Made) -> None:
+        for side, values in made.values.items():
+            self._record_values(stage, side, self.census.add(stage, side, values))
+        self._record_block(stage, block)
+        self._blocks[stage].add(block)
 
-    def forget(self, stage: int) -> None:
-        """The stage must run again from its first block."""
-
-    def record_reveal(self, store: Path) -> None:
-        """The finished `store` is about to be moved to the output's name."""
-
-    def close(self, *, flush: bool) -> None:
+    def _record_values(self, stage: int, side: str, new: np.ndarray | None) -> None:
         pass
 
+    def _record_block(self, stage: int, block: int) -> None:
+        pass
 
-def _boot() -> str:
-    """Names this machine's page cache: what was written under one name may be lost under another."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{os.uname().nodename}-{round((time.time() - time.monotonic()) / 60)}"
+    def close_stage(self, stage: int) -> None:
+        self._blocks[stage].is_closed = True
+
+    def finish(self, replaces: bool) -> None:
+        """The output is about to be revealed."""
 
 
-def make_head(
-    options: dict[str, str], files: Sequence[Path], grids: list[Any], budget: Budget
-) -> dict[str, Any]:
-    return {
+@contextlib.contextmanager
+def open_journal(
+    transaction: Transaction, plan: Plan, opened: Sequence[OpenInput], saved: Saved | None
+) -> Iterator[Journal]:
+    if not plan.options.resume:
+        yield Journal(plan.stages)
+        return
+    assert plan.budget
+    head = {
         "version": VERSION,
-        "options": options,
-        "inputs": _describe_inputs(files),
-        "grids": grids,
-        "planned_for": {name: getattr(budget, name) for name in _PLANNED_FOR},
+        "options": _fingerprint(plan.options, opened),
+        "inputs": _inputs(opened),
+        "grids": _grids(plan),
+        "planned_for": {name: getattr(plan.budget, name) for name in _BUDGET_LEAST},
     }
-
-
-def _describe_inputs(files: Sequence[Path]) -> list[list[Any]]:
-    statuses = {path.resolve(): path.stat() for path in files}
-    return [
-        [str(path), *([] if path.is_dir() else [status.st_size, status.st_mtime_ns])]
-        for path, status in statuses.items()
-    ]
-
-
-def refusal(output: Path, cause: str, remedy: str = "Run") -> OutputError:
-    return OutputError(output, f"{cause}, so it cannot be resumed. {remedy} without --resume to start again.")
-
-
-def read_head(
-    folder: Path, output: Path, options: dict[str, str], files: Sequence[Path]
-) -> dict[str, Any] | None:
-    """The head of the journal in `folder`, if it has one. It must be for these options and inputs."""
-    if not (folder / _HEAD).exists():
-        return None
+    with writing(plan.outputs[-1].path):
+        journal = DiskJournal(transaction, plan, head, saved)
     try:
-        head = json.loads((folder / _HEAD).read_bytes())
-        if head["version"] != VERSION:
-            raise refusal(
-                output, f"its journal has version {head['version']}, which this poolcli does not know"
-            )
-        names = {**head["options"], **options}
-        changed = [name for name in names if options.get(name) != head["options"].get(name)]
-        inputs, planned_for = head["inputs"], head["planned_for"]
-        if "grids" not in head or planned_for.keys() != _PLANNED_FOR.keys():
-            raise ValueError
-        if any(operator.index(planned_for[name]) < least for name, least in _PLANNED_FOR.items()):
-            raise ValueError
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise refusal(output, "its journal is damaged") from None
-    if changed:
-        before = ", ".join(f"{name} {head['options'].get(name, 'not given')}" for name in changed)
-        raise refusal(output, f"it was begun with other options ({before})", "Give those again, or run")
-    begun = (folder / _HEAD).stat().st_mtime_ns
-    if inputs != _describe_inputs(files):
-        raise refusal(output, "the input has changed since it was begun")
-    # Only the change time shows a file that was replaced by `cp -p` or rsync.
-    if touched := next((part for part in _parts(files) if os.stat(part).st_ctime_ns > begun), None):
-        raise refusal(output, f"the input has changed since it was begun ({touched}, or its permissions)")
-    return head
+        yield journal
+    except BaseException:
+        # An empty journal would only refuse the corrected command.
+        transaction.keeps_work = any(map(journal.done, range(len(plan.stages))))
+        with contextlib.suppress(OSError):
+            journal.flush()
+        raise
+    finally:
+        journal.close()
 
 
-def _parts(files: Sequence[Path]) -> Iterator[str | Path]:
-    """A store's size and time say nothing of its chunks, so give each; only a resumed run pays for it."""
-    holders = {parent for path in files for parent in path.parents}
-    for path in dict.fromkeys(files):
-        if not path.is_dir():
-            yield path
-        elif path in holders:
-            yield from (path / name for name in _ZARR_METADATA if (path / name).exists())
-        else:
-            for folder, _, names in os.walk(path):
-                yield from (os.path.join(folder, name) for name in (".", *names))
+class DiskJournal(Journal):
+    """Begins a journal in the transaction's folder, or carries on the `saved` one."""
 
-
-class Journal(NoJournal):
-    def __init__(self, folder: Path, new_head: dict[str, Any] | None) -> None:
-        """Carry on the journal in `folder`, or begin one with `new_head`."""
-        self._folder = folder
-        self._stages: dict[int, _Progress] = {}
-        self._revealed_inode: int | None = None
-        if new_head is not None:
-            self._begin(new_head)
-        (folder / _LOG).touch()
-        self._replay(self._trusted_length())
-        self._log = (folder / _LOG).open("ab", buffering=0)
-        self._write(f"boot {_boot()}")
-        self._flushed = time.monotonic()
-
-    def _begin(self, head: dict[str, Any]) -> None:
-        (self._folder / _LOG).write_bytes(b"")
-        disk.flush(self._folder / _LOG)
-        shutil.rmtree(self._folder / PENDING)
-        (self._folder / PENDING).mkdir()
+    def __init__(
+        self, transaction: Transaction, plan: Plan, head: dict[str, Any], saved: Saved | None
+    ) -> None:
+        super().__init__(plan.stages)
+        self._folder, self._store, self._output = (
+            transaction.folder,
+            transaction.pending,
+            plan.outputs[-1].path,
+        )
+        self._flushed_at, self._flushed_since = time.monotonic(), 0.0
+        path = self._folder / _LOG
+        path.touch()
+        os.truncate(path, self._trusted_length())
+        if not (saved and saved.grids == head["grids"] and self._is_ours(plan, saved)):
+            if saved:
+                log.info("The saved work does not fit this run, so all blocks are done again.")
+            self._clear()
+        self._log = path.open("ab", buffering=0)
+        self._write(f"boot {disk.boot_name()}")
+        self._recall(plan, saved)
+        self.blocks_reused = sum(map(self.done, range(len(plan.stages))))
         temporary = self._folder / "head.tmp"
-        temporary.write_text(json.dumps(head, indent=1))
+        temporary.write_text(json.dumps(head, indent=1), "ascii")
         disk.flush(temporary)
         temporary.replace(self._folder / _HEAD)
+
+    def _lines(self) -> Iterator[list[bytes]]:
+        with (self._folder / _LOG).open("rb") as file:
+            yield from map(bytes.split, file)
 
     def _trusted_length(self) -> int:
         """Up to the first damaged line; but after a reboot or on another machine, only to the last flush."""
         sound = flushed = 0
-        same_boot, this_boot = False, f"boot {_boot()}\n".encode()
-        with (self._folder / _LOG).open("rb") as log:
-            for line in itertools.takewhile(_LINE.fullmatch, log):
+        same_boot, this_boot = False, f"boot {disk.boot_name()}\n".encode()
+        with (self._folder / _LOG).open("rb") as file:
+            for line in itertools.takewhile(_LINE.fullmatch, file):
                 sound += len(line)
                 flushed = sound if line == b"flushed\n" else flushed
                 same_boot = line == this_boot if line.startswith(b"boot ") else same_boot
         return sound if same_boot else flushed
 
-    def _replay(self, length: int) -> None:
-        os.truncate(self._folder / _LOG, length)
-        with (self._folder / _LOG).open("rb") as log:
-            for line in log:
-                self._apply(line)
+    def _is_ours(self, plan: Plan, saved: Saved) -> bool:
+        """Whether the store in the folder is the one that the log speaks of, with the arrays of this plan."""
+        # A run that was killed just after its commit leaves the store that it replaced.
+        inodes = [int(words[1]) for words in self._lines() if words[0] == b"reveal"]
+        if inodes and not (self._store.exists() and self._store.stat().st_ino == inodes[-1]):
+            return False
+        if saved.version < VERSION and any(line[0].isdigit() for line in self._lines()):
+            # The first level shows whether the input is still read as the same type and shape.
+            try:
+                if self._store.exists():
+                    plan.outputs[0].join(self._folder).close()
+            except OutputError:
+                return False
+        return True
 
-    def _apply(self, line: bytes) -> None:
-        first, _, second = line.strip().partition(b" ")
-        if first == b"reveal":
-            self._revealed_inode = int(second)
-        elif first.isdigit() and second == b"again":
-            self._stages.pop(int(first), None)
-        elif first.isdigit() and second == b"end":
-            self._progress(int(first)).is_closed = True
-        elif first.isdigit():
-            self._progress(int(first)).add(int(second))
+    def _clear(self) -> None:
+        (self._folder / _LOG).write_bytes(b"")
+        disk.flush(self._folder / _LOG)
+        shutil.rmtree(self._folder / PENDING)
+        (self._folder / PENDING).mkdir()
+
+    def _recall(self, plan: Plan, saved: Saved | None) -> None:
+        """Take in the log, less the blocks that are gone and all that may have been made from them."""
+        lost = self._replay()
+        void = set(range(min(lost) + 1, len(self._stages))) if lost else set()
+        if saved and saved.version < VERSION:
+            # Version 1 ignored fill values and most scalings, and knew one rule for ties and no lost labels.
+            given = plan.inputs[0].volume
+            is_outdated = given.fill is not None or given.scaling is not None
+            void |= {at for at, stage in enumerate(self._stages) if is_outdated or stage.counts_output}
+            void |= set(range(min(void, default=len(self._stages)), len(self._stages)))
+        needed: list[object] = []
+        for index, stage in reversed(list(enumerate(self._stages))):
+            # A spool is removed once it has been read, but a block that is done again needs it.
+            spool = stage.sink
+            if isinstance(spool, Spool) and spool in needed and not (self._folder / spool.name).exists():
+                void.add(index)
+            if index in void and self.done(index):
+                self._write(f"{index} again")
+            if index in void:
+                self._forget(index)
+            if not self.is_closed(index):
+                needed += stage.sources
+        if void:
+            self.flush()
+            disk.flush(self._folder / _LOG)
+
+    def _replay(self) -> set[int]:
+        """Returns the stages of which a finished block is gone."""
+        self._blocks, self.census = [_Blocks() for _ in self._stages], Census()
+        gone: list[set[int]] = [set() for _ in self._stages]
+        for first, *words in self._lines():
+            if not first.isdigit() or (stage := int(first)) >= len(self._stages):
+                continue
+            if words[0] == b"again":
+                self._forget(stage)
+                gone[stage].clear()
+            elif words[0] == b"end":
+                self._blocks[stage].is_closed = True
+            elif words[0] in (b"in", b"out"):
+                values = (
+                    None
+                    if words[1] == b"many"
+                    else np.frombuffer(bytes.fromhex(words[2].decode()), words[1].decode())
+                )
+                self.census.add(stage, words[0].decode(), values)
+            elif (block := int(words[0])) < self._stages[stage].schedule.grid.count:
+                if self._is_stored(self._stages[stage], block, int(words[1]) if words[1:] else None):
+                    self._blocks[stage].add(block)
+                else:
+                    gone[stage].add(block)
+        lost = {
+            stage
+            for stage, blocks in enumerate(gone)
+            if any(each not in self._blocks[stage] for each in blocks)
+        }
+        for stage in lost:
+            log.info("Some finished blocks of stage %d are gone.", stage)
+            self._blocks[stage].is_closed = False
+        return lost
+
+    def _forget(self, stage: int) -> None:
+        self._blocks[stage] = _Blocks()
+        self.census.forget(stage)
+
+    def _is_stored(self, stage: Stage, block: int, size: int | None) -> bool:
+        """Version 1 has no size, so a chunk that was left out for its zeros cannot be told from a lost one."""
+        if not isinstance(sink := stage.sink, Output):
+            return True
+        region = stage.sink_region(block)
+        if size is not None:
+            return sink.stored_bytes(self._folder, region) == size
+        chunks = chunk_batches(region, sink.layout.access.chunks or sink.volume.storage_shape, 1)
+        return all(sink.stored_bytes(self._folder, chunk) for chunk, _ in chunks)
 
     def _write(self, text: str) -> None:
         line = f"{text}\n".encode()
@@ -205,49 +405,45 @@ class Journal(NoJournal):
             # Joined to the next line, this part could name a block that was never written.
             self._log.truncate(self._log.tell() - written)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._apply(line)
 
-    def has_left(self, store: Path) -> bool:
-        """Whether a run moved `store` out and was killed before it tidied up. What it replaced may lie there."""
-        inode = self._revealed_inode
-        return inode is not None and not (store.exists() and store.stat().st_ino == inode)
+    def _record_values(self, stage: int, side: str, new: np.ndarray | None) -> None:
+        if new is None or new.size:
+            self._write(
+                f"{stage} {side} " + ("many" if new is None else f"{new.dtype.str} {new.tobytes().hex()}")
+            )
 
-    def _progress(self, stage: int) -> _Progress:
-        return self._stages.setdefault(stage, _Progress())
+    def _record_block(self, stage: int, block: int) -> None:
+        sink, region = self._stages[stage].sink, self._stages[stage].sink_region(block)
+        self._write(
+            f"{stage} {block} {sink.stored_bytes(self._folder, region) if isinstance(sink, Output) else 0}"
+        )
+        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+            self.flush()
 
-    def pending(self, stage: int, blocks: int) -> Iterator[int]:
-        progress = self._progress(stage)
-        finished = frozenset(progress.beyond)
-        return (number for number in range(progress.below, blocks) if number not in finished)
+    def close_stage(self, stage: int) -> None:
+        if not self.is_closed(stage):
+            self._write(f"{stage} end")
+        super().close_stage(stage)
 
-    def done(self, stage: int) -> int:
-        return self._progress(stage).below + len(self._progress(stage).beyond)
+    def finish(self, replaces: bool) -> None:
+        with writing(self._output):
+            if self._replay():
+                raise OutputError(
+                    self._output,
+                    "some of its finished chunks were removed meanwhile. Run again to redo them.",
+                )
+            if replaces:
+                self._write(f"reveal {self._store.stat().st_ino}")
+                # It must outlast a reboot, or the store that was replaced could be taken for the new one.
+                self.flush()
+                disk.flush(self._folder / _LOG)
 
-    def is_closed(self, stage: int) -> bool:
-        return self._progress(stage).is_closed
-
-    def record(self, stage: int, block: int | None) -> None:
-        self._write(f"{stage} {'end' if block is None else block}")
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
-            self._flush()
-
-    def forget(self, stage: int) -> None:
-        self._write(f"{stage} again")
-        self._flush()
-        disk.flush(self._folder / _LOG)
-
-    def record_reveal(self, store: Path) -> None:
-        self._write(f"reveal {store.stat().st_ino}")
-        # It must outlast a reboot, or the store that was replaced could be taken for the new one.
-        self._flush()
-        disk.flush(self._folder / _LOG)
-
-    def _flush(self) -> None:
-        disk.flush_tree(self._folder)
+    def flush(self) -> None:
+        began = time.time()
+        disk.flush_tree(self._folder, self._flushed_since)
         self._write("flushed")
-        self._flushed = time.monotonic()
+        self._flushed_at, self._flushed_since = time.monotonic(), began
 
-    def close(self, *, flush: bool) -> None:
-        with contextlib.suppress(OSError), self._log:
-            if flush:
-                self._flush()
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._log.close()

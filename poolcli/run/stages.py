@@ -1,72 +1,172 @@
-"""A stage is one pass over a grid of blocks: read, compute, write. A run is a list of them."""
+"""Runs a plan's stages in turn. In each, every thread takes the next block, makes it, encodes it and stores it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import numpy as np
+from poolcli.errors import InputError, reading, writing
+from poolcli.formats.base import Sink, Source
+from poolcli.kernels.scratch import scratch
+from poolcli.plan.blocks import Budget
+from poolcli.plan.plan import Plan, Spool, Stage
+from poolcli.run import guards
+from poolcli.run.blocks import BlockMaker, Buffers, Claim, Made, Supplier
+from poolcli.run.inputs import OpenInput
+from poolcli.run.journal import Journal
+from poolcli.run.threads import check_interrupt, run_together
 
-from poolcli.kernels.devices import make_step
-from poolcli.model.operation import Operation
-from poolcli.model.step import Copy, Step
-from poolcli.model.volume import Volume
-from poolcli.plan.blocks import Budget, Schedule
-from poolcli.plan.ports import Port
-from poolcli.plan.route import Leg, plan_route
-from poolcli.run.endpoints import Readable, Spool, Writable
+if TYPE_CHECKING:
+    from poolcli.run.cluster import Cluster
 
+log = logging.getLogger(__name__)
 
-@dataclass(frozen=True)
-class Stage:
-    sources: tuple[Readable, ...]
-    source_ports: tuple[Port, ...]
-    sink: Writable
-    sink_port: Port
-    schedule: Schedule
-    operation: Operation | None = None
-    """None: a copy."""
-    device: str = "cpu"
-    may_leave: bool = False
-    """A cluster, if there is one, may run its blocks."""
-
-    def step(self) -> Step:
-        if self.operation is None:
-            return Copy(self.schedule.grid.shape, self.sink.volume.dtype)
-        return make_step(self.operation, self.device)
+Progress = Callable[[float, int], None]
+"""Told each further share of a run that is done, and the bytes of its input. The shares add up to 1."""
 
 
-def plan_stages(
-    step: Step,
-    operation: Operation | None,
-    device: str,
-    sources: Sequence[tuple[Readable, Port, np.dtype]],
-    sink: tuple[Writable, Port],
+def run_stages(
+    plan: Plan,
+    opened: Sequence[OpenInput],
+    folder: Path,
+    journal: Journal,
+    cluster: Cluster | None,
     budget: Budget,
-    label: str = "",
-) -> list[Stage]:
-    """The stages that run `step`: itself, and a copy for each end that has to be spooled."""
-    target, target_port = sink
-    route = plan_route(step, tuple(port for _, port, _ in sources), target_port, budget)
+    progress: Progress,
+) -> None:
+    if cluster:
+        cluster.check_paths(plan.stages, folder)
+    if not journal.blocks_reused:
+        guards.check_room(plan)
+    weights = [sum(port.nbytes for port in (*stage.source_ports, stage.sink_port)) for stage in plan.stages]
+    size = plan.inputs[0].volume.nbytes
+    for index, stage in enumerate(plan.stages):
+        grid = stage.schedule.grid
+        share = weights[index] / sum(weights) / grid.count
+        progress(share * journal.done(index), size)
+        if journal.is_closed(index) and isinstance(stage.sink, Spool):
+            continue
+        _log_stage(index, stage)
 
-    def copy(leg: Leg, source: Readable, destination: Writable) -> Stage:
-        return Stage((source,), leg.sources, destination, leg.sink, leg.schedule)
+        def finished(number: int, made: Made, index: int = index, share: float = share) -> None:
+            journal.record(index, number, made)
+            progress(share, size)
 
-    stages, inputs = [], []
-    for number, ((source, _, dtype), leg) in enumerate(zip(sources, route.unpacking, strict=True)):
-        if leg:
-            spool = Spool(target.path, f"input{label}-{number}.raw", Volume.plain(leg.sink.shape, dtype))
-            stages.append(copy(leg, source, spool))
-        inputs.append(stages[-1].sink if leg else source)
-    result = (
-        Spool(target.path, f"output{label}.raw", Volume.plain(step.shape, step.dtype))
-        if route.packing
-        else target
-    )
-    main = route.main
-    stages.append(
-        Stage(tuple(inputs), main.sources, result, main.sink, main.schedule, operation, device, True)
-    )
-    if route.packing:
-        stages.append(copy(route.packing, result, target))
-    return stages
+        with contextlib.ExitStack() as stack, _blaming_changes(opened):
+            with writing(stage.sink.path):
+                sink = stack.enter_context(contextlib.closing(stage.sink.create(folder)))
+            if not journal.is_closed(index):
+                numbers = journal.pending(index)
+                if cluster and stage.suits_cluster:
+                    supplier: Supplier = stack.enter_context(cluster.supplier(stage, folder, numbers, budget))
+                else:
+                    supplier = BlockMaker(
+                        stage, [*_sources(stage, opened, folder, stack)], numbers, journal.census.has_room
+                    )
+                Pipeline(stage, supplier, sink, finished).run()
+                _verify(plan, stage, opened)
+            with writing(stage.sink.path):
+                sink.finish()
+                journal.close_stage(index)
+        for source in stage.sources:
+            if isinstance(source, Spool):
+                (folder / source.name).unlink(missing_ok=True)
+    check_interrupt()
+
+
+def _log_stage(index: int, stage: Stage) -> None:
+    work = "a copy through a raw temporary file" if stage.level is None else f"level {stage.level}"
+    grid, at_once = stage.schedule.grid, stage.schedule.in_flight
+    log.info("Stage %d is %s: %d blocks of %s, %d at once.", index, work, grid.count, grid.block, at_once)
+
+
+def _sources(
+    stage: Stage, opened: Sequence[OpenInput], folder: Path, stack: contextlib.ExitStack
+) -> Iterator[Source]:
+    for file in stage.sources:
+        with reading(file.path):
+            source = next((each.source for each in opened if each.input is file), None)
+            yield source or stack.enter_context(file.open(folder))
+
+
+def _verify(plan: Plan, stage: Stage, opened: Sequence[OpenInput]) -> None:
+    """Check the inputs that this stage read; and those whose voxels nothing needs, with the main stage."""
+    read_by_any = [source for each in plan.stages for source in each.sources]
+    for each in opened:
+        if each.input in stage.sources or (stage.level is not None and each.input not in read_by_any):
+            with reading(each.input.path):
+                each.source.verify()
+
+
+@contextlib.contextmanager
+def _blaming_changes(opened: Sequence[OpenInput]) -> Iterator[None]:
+    """An input that is being rewritten looks damaged, but is not."""
+    try:
+        yield
+    except InputError:
+        for each in opened:
+            each.check_unchanged()
+        raise
+
+
+class Pipeline:
+    """The threads of one stage. Only claiming a block and storing it take turns."""
+
+    def __init__(
+        self, stage: Stage, supplier: Supplier, sink: Sink, finished: Callable[[int, Made], None]
+    ) -> None:
+        self._stage = stage
+        self._supplier = supplier
+        self._sink = sink
+        self._finished = finished
+        self._claiming = threading.Lock()
+        self._storing = threading.Condition()
+        self._claimed = self._stored = 0
+        self._stopped = False
+
+    def run(self) -> None:
+        run_together(self._work, self._stage.schedule.in_flight, self._stop)
+
+    def _stop(self) -> None:
+        self._supplier.stop()
+        with self._storing:
+            self._stopped = True
+            self._storing.notify_all()
+
+    def _claim(self, buffers: Buffers) -> tuple[int, Claim] | None:
+        with self._claiming:
+            check_interrupt()
+            try:
+                claim = None if self._stopped else self._supplier.claim(buffers)
+            except BaseException:
+                self._stopped = True  # Nobody else may read on from a stream that has failed.
+                raise
+            self._claimed += 1
+            return claim and (self._claimed - 1, claim)
+
+    def _work(self) -> None:
+        stage, buffers = self._stage, Buffers()
+        port = stage.sink_port
+        while claimed := self._claim(buffers):
+            turn, (number, produce) = claimed
+            made = produce()
+            with writing(stage.sink.path):
+                encoded = None
+                if made.block is not None:
+                    encoded = self._sink.encode(stage.sink_region(number), made.block)
+                with self._storing:
+                    while port.access.ordered and self._stored != turn and not self._stopped:
+                        self._storing.wait()
+                    if self._stopped and (port.access.ordered or encoded is not None):
+                        return
+                    if encoded is not None:
+                        self._sink.store(encoded)
+                    self._stored += 1
+                    self._storing.notify_all()
+                    self._finished(number, made)
+            del made, encoded, produce, claimed
+        scratch.trim(2**20)

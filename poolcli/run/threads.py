@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import math
+import logging
 import os
-import queue
-import threading
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from poolcli.plan.values import whole_number
+from poolcli.errors import interrupted
+from poolcli.storage.local import usable_cpus
+
+log = logging.getLogger(__name__)
 
 _MOST_THREADS = 256
-
-interrupted = threading.Event()
-"""Set by the command's signal handler, since only the main thread feels a KeyboardInterrupt."""
 
 
 def check_interrupt() -> None:
@@ -25,50 +22,20 @@ def check_interrupt() -> None:
 
 
 def choose_threads(given: int | None) -> int:
-    return _usable_cpus() if given is None else min(whole_number(given, "--threads"), _MOST_THREADS)
-
-
-def _usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, _container_quota() or cpus, _MOST_THREADS)
+    return min(given or usable_cpus(), _MOST_THREADS)
 
 
 @functools.cache
-def _container_quota() -> int | None:
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return None
-
-
-# Threads are kept between calls for the sake of their warm scratch buffers. The pool grows on demand, so
-# calls may nest. It is not a ThreadPoolExecutor, whose fixed size could leave an inner call waiting forever.
-_idle: list[queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]] = []
-os.register_at_fork(after_in_child=_idle.clear)
-
-
-def _serve(inbox: queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]) -> None:
-    while True:
-        task, done = inbox.get()
-        task()
-        del task  # It refers to the caller's arrays.
-        _idle.append(inbox)
-        done.set()
-
-
-def _start(task: Callable[[], None]) -> threading.Event:
-    try:
-        inbox = _idle.pop()
-    except IndexError:
-        inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="poolcli", daemon=True).start()
-    done = threading.Event()
-    inbox.put((task, done))
-    return done
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Its threads stay for the sake of their warm scratch buffers. A forked child needs its own."""
+    return ThreadPoolExecutor(_MOST_THREADS, "poolcli")
 
 
 def run_together(work: Callable[[], None], threads: int, stop: Callable[[], None]) -> None:
-    """Run `work` here and on `threads - 1` others. The first failure calls `stop`, and is raised at the end."""
+    """Run `work` here and on `threads - 1` others. The first failure calls `stop`, and is raised at the end.
+
+    `work` returns only when nothing is left to take, so a thread that has not started by then is not needed.
+    """
     failures: list[BaseException] = []
 
     def guarded() -> None:
@@ -78,16 +45,22 @@ def run_together(work: Callable[[], None], threads: int, stop: Callable[[], None
             failures.append(error)
             stop()
 
-    others: list[threading.Event] = []
+    others: list[Future[None]] = []
     try:
-        others.extend(_start(guarded) for _ in range(threads - 1))
+        try:
+            others.extend(_pool(os.getpid()).submit(guarded) for _ in range(threads - 1))
+        except RuntimeError as error:  # The main thread has ended, or the system has no more threads.
+            log.info("Going on with %d threads: %s.", len(others) + 1, error)
         guarded()
-        for done in others:
-            done.wait()
+        _wait_for(others)
     except BaseException:  # An interrupt while waiting. Nobody may touch a file or buffer after we return.
         stop()
-        for done in others:
-            done.wait()
+        _wait_for(others)
         raise
     if failures:
         raise next((error for error in failures if not isinstance(error, Exception)), failures[0])
+
+
+def _wait_for(others: list[Future[None]]) -> None:
+    if started := [future for future in others if not future.cancel()]:
+        wait(started)

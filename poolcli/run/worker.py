@@ -10,23 +10,21 @@ import pickle
 import threading
 from collections.abc import Iterator
 
-import numpy as np
-
 from poolcli._version import __version__
 from poolcli.errors import ResourceError, writing
-from poolcli.run.blockwork import BlockMaker, Buffers
+from poolcli.run.blocks import BlockMaker, Buffers, Made
 
 
 class _OpenStage:
     def __init__(self, parcel: bytes) -> None:
-        self._stage, workspace = pickle.loads(parcel)
+        self._stage, folder = pickle.loads(parcel)
         with contextlib.ExitStack() as files:
-            sources = [files.enter_context(source.open(workspace)) for source in self._stage.sources]
+            sources = [files.enter_context(source.open(folder)) for source in self._stage.sources]
             self._maker = BlockMaker(self._stage, sources)
             self._sink = None
             if self._stage.sink.is_shared:
                 with writing(self._stage.sink.path):
-                    self._sink = self._stage.sink.join(workspace)
+                    self._sink = self._stage.sink.join(folder)
                 files.callback(self._sink.close)
             self._files = files.pop_all()
         # However many threads the worker has, only as many blocks run as --memory allows.
@@ -48,15 +46,16 @@ class _OpenStage:
                 self._free.append(buffers)
                 self._changed.notify_all()
 
-    def run(self, number: int) -> np.ndarray | None:
+    def run(self, number: int) -> Made:
         region = self._stage.schedule.grid.region(number)
         with self._buffers() as buffers:
-            block = self._maker.make(region, {}, buffers)
+            block, values = self._maker.make(region, {}, buffers)
+            assert block is not None
             if self._sink is None:
-                return block.copy()
+                return Made(block.copy(), values)
             with writing(self._stage.sink.path):
-                self._sink.encode(self._stage.sink_port.region(region), block)
-            return None
+                self._sink.encode(self._stage.sink_region(number), block)
+            return Made(None, values)
 
     def drop_idle_buffers(self) -> None:
         with self._changed:
@@ -77,8 +76,8 @@ _open: collections.OrderedDict[str, _OpenStage] = collections.OrderedDict()
 _ended: collections.deque[str] = collections.deque(maxlen=1024)
 
 
-def run_block(version: str, token: str, parcel: bytes, number: int) -> np.ndarray | None:
-    """The block; or None once it is written, where workers share the output."""
+def run_block(version: str, token: str, parcel: bytes, number: int) -> Made:
+    """Make a block, and write it if workers share the output."""
     if version != __version__:
         raise ResourceError(f"A worker has poolcli {__version__}, not {version}. Install the same on all.")
     with _lock:

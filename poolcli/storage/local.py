@@ -9,11 +9,12 @@ import io
 import logging
 import math
 import os
+import signal
 import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -86,44 +87,53 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
         done += _write_some(descriptor, view[done:], offset + done)
 
 
-def open_shared(path: Path) -> io.FileIO:
-    """Open a file to read and write, creating it if need be and keeping what it holds. No link is followed."""
-    extra = os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-    return io.FileIO(path, "r+", opener=lambda name, flags: os.open(name, flags | extra, 0o666))
-
-
 # Every run takes a lock, and importing filelock would add 30 ms to each.
-def try_lock(descriptor: int) -> bool | None:
-    """Take a lock that ends with the descriptor. False if another holds it, None where there are no locks."""
-    try:
-        _lock(descriptor)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return False
-        log.info("This file system has no locks (%s).", error.strerror)
-        return None
-    return True
+def take_lock(path: Path, *, if_unsure: bool) -> io.FileIO | None:
+    """The lock's file, open and held until it is closed or the process ends. None if another holds it.
+
+    On a file system without locks it is taken if this call made the file, or `if_unsure`.
+    """
+    flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
+    with contextlib.ExitStack() as unless_taken:
+        try:
+            descriptor, is_new = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666), True
+        except FileExistsError:
+            try:
+                descriptor, is_new = os.open(path, flags), False
+            except FileNotFoundError:  # Its holder has just let go.
+                return None
+        file = unless_taken.enter_context(io.FileIO(descriptor, "r+"))
+        try:
+            _lock(descriptor)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return None
+            log.info("%s cannot be locked (%s), so its presence stands for the lock.", path, error.strerror)
+            if not (is_new or if_unsure):
+                return None
+        if not is_still_at(file, path):
+            return None
+        unless_taken.pop_all()
+        return file
 
 
 @contextlib.contextmanager
 def taking_turns(marker: Path, patience: float) -> Iterator[None]:
     """Keep out other processes that use `marker`, but wait for them no longer than `patience` seconds."""
     deadline = time.monotonic() + patience
-    with contextlib.ExitStack() as stack:
-        try:
-            while time.monotonic() < deadline:
-                with contextlib.ExitStack() as attempt:
-                    file = attempt.enter_context(open_shared(marker))
-                    if try_lock(file.fileno()) is not False and is_still_at(file, marker):
-                        attempt.pop_all()
-                        stack.callback(release, file, marker)
-                        break
-                time.sleep(0.005)
-            else:
-                log.info("Going on without the lock %s, which another process holds.", marker)
-        except OSError as error:
-            log.info("Going on without the lock %s: %s.", marker, error.strerror)
+    file = None
+    try:
+        while not (file := take_lock(marker, if_unsure=False)):
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, "another process holds it")
+            time.sleep(0.005)
+    except OSError as error:
+        log.info("Going on without the lock %s: %s.", marker, error.strerror)
+    try:
         yield
+    finally:
+        if file:
+            release(file, marker)
 
 
 def is_still_at(file: io.FileIO, path: Path) -> bool:
@@ -140,6 +150,23 @@ def release(file: io.FileIO, path: Path) -> None:
         file.close()
     with file, contextlib.suppress(OSError):
         path.unlink()
+
+
+def expand_wildcards(words: Sequence[str]) -> list[str]:
+    """The command line as a Unix shell would pass it. On Windows that is left to the program."""
+    if sys.platform != "win32":
+        return list(words)
+    import glob
+
+    # A name there cannot hold * or ?, but may well hold brackets.
+    found = (sorted(glob.glob(word.replace("[", "[[]"))) if {*word} & {*"*?"} else [] for word in words)
+    return [each for word, matches in zip(words, found, strict=True) for each in matches or [word]]
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those by which this system asks a process to stop."""
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 def cache_folder() -> Path:

@@ -1,14 +1,10 @@
 """How the command line is read: per-axis values, axes, presets and refusals."""
 
-import inspect
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from poolcli.keywords import ArrayOptions, FileOptions
-from poolcli.plan.request import make_request
-from poolcli.run.settings import take_settings
 from tests.command import invoke, report
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
@@ -97,7 +93,7 @@ def test_axes_of_an_unlabelled_array(ndim, one, two, three):
 
 def test_x_is_the_fastest_axis_on_disk(tmp_path):
     np.save(tmp_path / "f.npy", np.zeros((6, 8, 10), order="F"))
-    planned = report("avg", "--factor", "x=2", "--explain", tmp_path / "f.npy")
+    planned = report("avg", "--factor", 2, 1, 1, "--explain", tmp_path / "f.npy")
     assert (planned["input"]["axes"], planned["output"]["shape"]) == ("xyz", [3, 8, 10])
 
 
@@ -140,15 +136,6 @@ def test_two_values_pool_x_and_y_in_the_files_own_order():
 def test_a_presets_stride(preset, avg, others):
     for method, flag, stride in (("avg", "", avg), ("max", "", others), ("max", "-s 2", 2)):
         assert explained(f"--preset {preset} -k 3 3 {flag}", "8 8 8 8", method)["stride"] == [stride] * 2
-
-
-@pytest.mark.parametrize(
-    ("shape", "warning"),
-    [("8 8 3", "colour"), ("8 8 4", "colour"), ("2 8 8 9", "If it is x"), ("8 8 5", None)],
-)
-def test_doubtful_assumptions_are_warned_of(shape, warning):
-    warnings = explained("--factor 2", shape)["warnings"]
-    assert [warning in text for text in warnings] == [True] * bool(warning)
 
 
 def test_spacing_and_unit_correct_the_file():
@@ -214,11 +201,3 @@ def test_a_line_that_is_wrong_for_any_file_exits_2(flags, said):
 def test_a_line_that_does_not_suit_the_array_exits_1(flags, shape, said):
     message = refusal(flags, shape)
     assert all(words in message for words in said), message
-
-
-def test_the_typed_keywords_are_those_that_are_parsed():
-    parsed = set(inspect.signature(make_request).parameters) - {"method", "unknown"}
-    assert set(ArrayOptions.__annotations__) == parsed | {"memory", "threads", "device"}
-    left = dict.fromkeys(FileOptions.__annotations__)
-    take_settings(left)
-    assert set(left) == parsed

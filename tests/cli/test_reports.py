@@ -185,7 +185,7 @@ def test_shell_completion(words, offered):
 
 def run_with_an_eager_bar(*arguments, on_terminal):
     """All that the command prints, if the bar does not wait for the run to be long."""
-    script = "from poolcli.cli import process, progress; progress._DELAY_SECONDS = 0; process.run()"
+    script = "from poolcli.cli import progress; progress._DELAY_SECONDS = 0; from poolcli.__main__ import *; main()"
     reader, writer = pty.openpty() if on_terminal else os.pipe()
     environment = {
         name: value for name, value in os.environ.items() if "COLOR" not in name and "TTY" not in name

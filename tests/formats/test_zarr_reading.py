@@ -345,7 +345,7 @@ def test_a_thin_region_is_read_a_few_chunks_at_a_time(tmp_path):
 def test_a_missing_library_gives_the_install_command():
     code = (
         "import sys; sys.modules['tensorstore'] = None\n"
-        "from poolcli.formats import registry; registry.BY_NAME['ome-zarr'].module"
+        "from poolcli.formats import registry; registry.output_format('a.zarr')[0].module"
     )
     last_line = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True

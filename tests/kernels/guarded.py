@@ -11,8 +11,9 @@ from poolcli.kernels.cpu.steps import make_step
 from poolcli.model.grid import Grid
 from poolcli.model.volume import Volume, region_shape
 from poolcli.model.window import input_region
-from poolcli.plan.plan import plan_gradient, plan_pooling
-from poolcli.plan.request import make_request
+from poolcli.plan.gradient import plan_gradient
+from poolcli.plan.levels import plan_pooling
+from tests.planning import parsed
 
 GUARD = 4096
 # As any float type this is a NaN, and as an integer an extreme, so a stray read spoils a result.
@@ -57,7 +58,7 @@ def guarded_memory():
 def in_blocks(arrays, method, options, most):
     """What pool or pool_backward gives, but computed in guarded blocks no longer than `most` a side."""
     volumes = [Volume.strided(array.shape, array.dtype, array.strides) for array in arrays]
-    plan = (plan_gradient if len(arrays) == 2 else plan_pooling)(*volumes, make_request(method, **options))
+    plan = (plan_gradient if len(arrays) == 2 else plan_pooling)(*volumes, parsed(method, **options))
     step, order = make_step(plan.operation), plan.input.order
     divisible = len(step.shape) - step.whole_axes
     block = tuple(min(length, most) if axis < divisible else length for axis, length in enumerate(step.shape))

@@ -14,8 +14,8 @@ from poolcli.kernels import cache
 from poolcli.kernels.cpu.jit import compiler
 from poolcli.kernels.cpu.steps import PoolingStep
 from poolcli.model.volume import Volume
-from poolcli.plan.plan import plan_pooling
-from poolcli.plan.request import make_request
+from poolcli.plan.levels import plan_pooling
+from tests.planning import parsed
 
 SCRIPT = """
 import sys, numpy, poolcli
@@ -114,7 +114,7 @@ def test_every_kernel_family_runs_without_numba(tmp_path, compiled, method, opti
     [("u2", "avg", "paddd"), ("f4", "avg", "addpd"), ("u1", "max", "pmaxub")],
 )
 def test_inner_loops_are_vector_instructions(dtype, method, instruction):
-    plan = plan_pooling(Volume.plain((256, 256, 256), np.dtype(dtype)), make_request(method, factor=2))
+    plan = plan_pooling(Volume.plain((256, 256, 256), np.dtype(dtype)), parsed(method, factor=2))
     (only_pass,) = PoolingStep(plan.operation).runner.passes
     machine = cache.target_machine()
     assembly = machine.emit_assembly(compiler.compile_standalone(only_pass.spec, machine).code)

@@ -183,8 +183,8 @@ def test_a_dry_run_creates_nothing():
 
 
 def test_small_files_run_side_by_side_within_one_memory(monkeypatch):
-    together, run_files = threading.Barrier(2, timeout=60), batch.run_files
-    monkeypatch.setattr(batch, "run_files", lambda *given: (together.wait(), run_files(*given))[1])
+    together, run_files = threading.Barrier(2, timeout=60), batch.run
+    monkeypatch.setattr(batch, "run", lambda *given: (together.wait(), run_files(*given))[1])
     names = scans("a.nii.gz", "b.nii.gz", shape=(64, 64, 48))
     for each in run(*names, "--out-dir", "out", "--threads", 2, "--memory", "16M"):
         assert each["memory_bytes"] <= 8 * 2**20

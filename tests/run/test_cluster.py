@@ -16,7 +16,7 @@ import zarr
 
 from poolcli.formats.zarr.writing import ZarrSink
 from poolcli.run import cluster as client_side
-from poolcli.run.pipeline import Pipeline
+from poolcli.run.stages import Pipeline
 from tests import oracle
 from tests.command import EXECUTABLE, invoke
 from tests.run.loopback import Loopback, wait_until
@@ -61,7 +61,7 @@ def submitted(monkeypatch):
             stage,
             supplier,
             sink,
-            lambda number: (is_remote and finished.append(number), report(number)),
+            lambda number, made: (is_remote and finished.append(number), report(number, made)),
         )
 
     monkeypatch.setattr(distributed.Client, "submit", counting_submit)
@@ -132,7 +132,7 @@ def test_few_blocks_are_in_flight_and_a_scheduler_file_serves(cluster, submitted
 MEDDLE = """
 import contextlib, itertools, os, pathlib, signal, time
 from poolcli.run import worker
-from poolcli.run.blockwork import BlockMaker
+from poolcli.run.blocks import BlockMaker
 calls, make = itertools.count(), BlockMaker.make
 def meddling(*arguments):
     block = make(*arguments)
@@ -182,7 +182,7 @@ def test_a_failed_run_resumes(tmp_path, cluster):
     meddle(cluster, "raise RuntimeError('a bad disk')")
     resuming = [*arguments, "out.zarr", "--resume", "--threads", 1, "--scheduler"]
     assert "a bad disk" in " ".join(invoke(*resuming, cluster.address, status=1).stderr.split())
-    assert "\n0 0\n" in (tmp_path / ".out.zarr.poolcli-resume/journal.log").read_text()
+    assert "\n0 0 " in (tmp_path / ".out.zarr.poolcli-resume/journal.log").read_text()
     invoke(*resuming, cluster.file)
     assert_as_local(tmp_path, arguments, "out.zarr")
 

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import shutil
-import signal
 import subprocess
 import sys
 
@@ -14,11 +13,14 @@ import numpy as np
 import pytest
 import zarr
 
+import poolcli
 from poolcli.formats.zarr.writing import ZarrSink
 from poolcli.run import journal
-from poolcli.run.workspace import Workspace
+from poolcli.storage import disk
+from poolcli.storage.transaction import Transaction
 from tests import oracle
-from tests.command import invoke
+from tests.command import invoke, report
+from tests.readers import snapshot
 
 VALUES = np.random.default_rng(6).integers(1, 60000, (45, 124, 130), "u2")
 SMALL_BLOCKS = ["--memory", "200K", "--chunks", "8,16,16"]
@@ -27,11 +29,13 @@ PYRAMID = ["pyramid", "--levels", 3, *SMALL_BLOCKS]
 
 # The command, killed when a block is written but not yet recorded. Other threads are wherever they happen to be.
 DOOMED = """
-import itertools, os, signal, sys
+import itertools, os, sys
 from poolcli.__main__ import main
-from poolcli.run.journal import Journal
-calls, last, record = itertools.count(), int(sys.argv.pop(1)), Journal.record
-Journal.record = lambda *args: os.kill(os.getpid(), signal.SIGKILL) if next(calls) == last else record(*args)
+from poolcli.run.journal import DiskJournal
+calls, last, write = itertools.count(), int(sys.argv.pop(1)), DiskJournal._write
+def doomed(self, line):
+    return os._exit(9) if line[0].isdigit() and next(calls) == last else write(self, line)
+DiskJournal._write = doomed
 main()
 """
 
@@ -64,35 +68,37 @@ class Run:
     def kill(self, after, *more):
         arguments = map(str, [after, *self.arguments, "--resume", *more])
         ended = subprocess.run([sys.executable, "-c", DOOMED, *arguments], capture_output=True, timeout=120)
-        assert ended.returncode == -signal.SIGKILL, ended.stderr
+        assert ended.returncode == 9, ended.stderr
         assert not self.output.exists()
 
     def resume(self, *more, fail_after=None):
         """The (stage, block) pairs that it finished. With `fail_after`, the disk fills after that many."""
-        finished, record = [], journal.Journal.record
+        finished, write = [], journal.DiskJournal._write
 
-        def counting(self, stage, block):
-            if len(finished) == fail_after:
-                raise OSError(28, os.strerror(28))
-            finished.append((stage, block))
-            record(self, stage, block)
+        def counting(self, line):
+            stage, block, *_ = *line.split(), ""
+            if stage.isdigit() and (block.isdigit() or block == "end"):
+                if len(finished) == fail_after:
+                    raise OSError(28, os.strerror(28))
+                finished.append((int(stage), int(block) if block.isdigit() else None))
+            write(self, line)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(journal.Journal, "record", counting)
+            patch.setattr(journal.DiskJournal, "_write", counting)
             invoke(*self.arguments, "--resume", *more, status=int(fail_after is not None))
         return finished
 
     def refusal(self, *more):
         log = self.log.read_bytes()
         message = " ".join(invoke(*self.arguments, "--resume", *more, status=1).stderr.split())
-        assert "without --resume to start again" in message
+        assert f"{self.workspace} to start again" in message
         assert self.log.read_bytes() == log
         assert not self.output.exists()
         return message
 
     def recorded(self):
         lines = [line.split() for line in self.log.read_text().splitlines() if line[0].isdigit()]
-        return [(int(stage), int(block) if block.isdigit() else None) for stage, block in lines]
+        return [(int(stage), int(block) if block.isdigit() else None) for stage, block, *_ in lines]
 
     def check(self, levels=None):
         group = zarr.open_group(self.output, mode="r")
@@ -150,7 +156,7 @@ def test_a_run_carries_on_from_inside_every_stage(tmp_path):
     "change",
     [
         *(["--factor", "z=1,y=2,x=2"], ["--ignore", 0], ["--dtype", "float32"], ["--axes", "xyz"]),
-        *(["--spacing", 2], ["--chunks", 8], ["--compress", "zstd"], ["--ngff", "0.4"], ["--memory", "1M"]),
+        *(["--spacing", 2], ["--chunks", 8], ["--compress", "zstd"], ["--ngff", "0.4"]),
     ],
     ids=lambda change: change[0],
 )
@@ -191,22 +197,75 @@ def test_a_changed_store_is_refused(tmp_path, part, removed):
     assert "input has changed" in run.refusal()
 
 
-def test_leftovers_are_never_trusted_without_resume(stopped):
-    np.save(stopped.source, VALUES * 0)  # Its chunks are not stored, so old ones would show.
-    invoke(*stopped.arguments)
-    stopped.check([POOLED * 0])
-
-
-def test_leftovers_that_were_half_cleared_are_not_trusted(stopped, monkeypatch):
-    def interrupted(path):
-        next(part for part in stopped.store.glob("0/c/0/*/*")).unlink()
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(shutil, "rmtree", interrupted)
-        Workspace(stopped.output, [stopped.output.name]).open()
-    assert stopped.resume("--threads", 1)[0] == (0, 0)
+@pytest.mark.parametrize("flags", [[], ["--force"], ["--skip-existing"]])
+def test_saved_work_is_never_deleted(stopped, flags):
+    before = snapshot(stopped.output.parent)
+    message = invoke(*stopped.arguments, *flags, status=1).stderr
+    assert "--resume" in message and str(stopped.workspace) in message
+    assert "--resume" in report(*stopped.arguments, *flags, "--explain")["warnings"][-1]
+    assert snapshot(stopped.output.parent) == before
+    assert report(*stopped.arguments, *flags, "--resume")["blocks_reused"] == 6
     stopped.check()
+
+
+def test_removing_the_folder_starts_again(stopped):
+    stopped.refusal("--dtype", "uint16")
+    shutil.rmtree(stopped.workspace)
+    assert report(*stopped.arguments, "--resume", "--dtype", "uint16")["blocks_reused"] == 0
+    stopped.check()
+
+
+@pytest.mark.parametrize("layout", [[], ["--chunks", 8, "--shards", "8,16,16"], ["--ngff", "0.4"]])
+@pytest.mark.parametrize("loss", [os.remove, lambda path: os.truncate(path, 9)], ids=["removed", "cut"])
+def test_a_block_whose_chunk_is_gone_is_done_again(tmp_path, layout, loss):
+    run = Run(tmp_path, [*POOL, *layout])
+    run.resume("--threads", 1, fail_after=3)
+    loss(min(path for path in run.store.glob("0/**/0/0/0") if path.is_file()))
+    assert run.resume("--threads", 1)[:2] == [(0, 0), (0, 3)]
+    run.check()
+
+
+@pytest.mark.parametrize("lost", ["0/c/1/1/1", "0/zarr.json", "0", "."])
+def test_a_purge_of_an_earlier_level_is_made_good(tmp_path, lost):
+    run = Run(tmp_path, PYRAMID)
+    unbroken = run.resume("--threads", 1)
+    shutil.rmtree(run.output)
+    run.resume("--threads", 1, fail_after=unbroken.index((1, 2)))
+    (shutil.rmtree if (run.store / lost).is_dir() else os.remove)(run.store / lost)
+    run.resume()
+    run.check()
+
+
+def test_a_purge_during_the_run_is_an_error_and_then_made_good(tmp_path, monkeypatch):
+    run, finish = Run(tmp_path, PYRAMID), ZarrSink.finish
+    with monkeypatch.context() as patch:
+        patch.setattr(ZarrSink, "finish", lambda self: (finish(self), (run.store / "0/c/1/1/1").unlink(True)))
+        assert "removed meanwhile" in invoke(*run.arguments, "--resume", status=1).stderr
+    run.resume()
+    run.check()
+
+
+def test_blocks_of_zeros_are_reused(tmp_path):
+    run = Run(tmp_path)
+    np.save(run.source, VALUES * 0)
+    run.resume("--threads", 1, fail_after=6)
+    assert report(*run.arguments, "--resume")["blocks_reused"] == 6
+    run.check([POOLED * 0])
+
+
+def test_the_memory_may_change_while_the_blocks_fit(stopped):
+    assert "--memory 1M" in invoke(*stopped.arguments, "--resume", "--memory", "1K", status=1).stderr
+    assert report(*stopped.arguments, "--resume", "--memory", "1M")["blocks_reused"] == 6
+    stopped.check()
+
+
+def test_lost_labels_are_remembered(tmp_path):
+    run, labels = Run(tmp_path, ["mode", *POOL[1:]]), np.zeros_like(VALUES)
+    labels[1, 1, 1], labels[:2, 2:4, 2:4], labels[-2, -1, -1] = 9, 4, 5
+    np.save(run.source, labels)
+    run.resume("--threads", 1, fail_after=6)
+    done = report(*run.arguments, "--resume")
+    assert (done["blocks_reused"], done["labels_lost"]) == (6, [5, 9])
 
 
 def test_a_run_that_finished_nothing_keeps_nothing(tmp_path):
@@ -223,7 +282,7 @@ def test_only_zarr_resumes(tmp_path):
     [
         (lambda log: log + b"0 1", 6),
         (lambda log: log + b"\0" * 40 + b"0 6\n0 end\n", 6),
-        (lambda log: log.replace(b"0 3\n", b"0 \xff\n") + b"0 end\n", 3),
+        (lambda log: log.replace(b"\n0 3 ", b"\n0 \xff ") + b"0 end\n", 3),
         (lambda log: b"", 0),
     ],
     ids=["torn", "zeros", "garbled", "empty"],
@@ -242,8 +301,8 @@ def test_a_damaged_head_is_refused(stopped):
         ("[]", "damaged"),
         (json.dumps(head | {"planned_for": {}}), "damaged"),
         (json.dumps(head | {"planned_for": head["planned_for"] | {"threads": "2"}}), "damaged"),
-        (json.dumps(head | {"grids": []}), "other blocks"),
-        (json.dumps(head | {"version": 2}), "version 2"),
+        (json.dumps(head | {"grids": []}), "damaged"),
+        (json.dumps(head | {"version": 3}), "version 3"),
     ]:
         stopped.head.write_text(text)
         assert cause in stopped.refusal()
@@ -255,7 +314,7 @@ def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
     total = len(run.resume("--threads", 1))
     shutil.rmtree(run.output)
     with monkeypatch.context() as patch:
-        patch.setattr(journal.Journal, "_flush", lambda self: None)
+        patch.setattr(journal.DiskJournal, "flush", lambda self: None)
         run.resume("--threads", 1, fail_after=2)
         flushed = set(run.store.rglob("*"))
         run.log.write_text(run.log.read_text() + "flushed\n")
@@ -264,7 +323,7 @@ def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
     assert lost
     for path in lost:
         os.truncate(path, path.stat().st_size // 2)
-    monkeypatch.setattr(journal, "_boot", lambda: "another")
+    monkeypatch.setattr(disk, "boot_name", lambda: "another")
     assert run.resume("--threads", 1)[0] == (0, 2)
     run.check()
 
@@ -275,8 +334,8 @@ def test_a_spool_that_was_removed_before_a_reboot_is_made_again(tmp_path, monkey
     shutil.rmtree(run.output)
     run.resume("--threads", 1, fail_after=unbroken.index((2, 0)))
     assert not list(run.workspace.glob("*.raw"))
-    run.log.write_text(run.log.read_text().replace("flushed\n", "").replace("\n1 1\n", "\nflushed\n1 1\n"))
-    monkeypatch.setattr(journal, "_boot", lambda: "another")
+    run.log.write_text(run.log.read_text().replace("flushed\n", "").replace("\n1 1 ", "\nflushed\n1 1 "))
+    monkeypatch.setattr(disk, "boot_name", lambda: "another")
     assert run.resume("--threads", 1) == [pair for pair in unbroken if pair != (1, 0)]
     run.check()
 
@@ -287,7 +346,7 @@ def test_a_kill_just_after_the_output_appears_is_harmless(tmp_path, monkeypatch,
     if replaces:
         zarr.create_group(run.output).create_array("0", data=POOLED * 0)
     with monkeypatch.context() as patch:
-        patch.setattr(Workspace, "close", lambda self, keep: self._ownership.release())
+        patch.setattr(Transaction, "__exit__", lambda self, *error: self._lock.close())
         run.resume("--force")
     assert run.head.exists()
     run.resume("--force")
@@ -298,7 +357,7 @@ JOURNAL_1 = """{
  "version": 1,
  "options": {"--ceil": "on", "--device": "cpu", "--chunks": "2,4,4", "--ngff": "0.5",
              "--method": "avg", "--factor": "2", "--padding": "valid", "--memory": "400"},
- "inputs": [["%s", 1152, %d]],
+ "inputs": [[%s, 1152, %d]],
  "grids": [[[8, 4, 4], [2, 4, 4], [0, 1, 2]]],
  "planned_for": {"threads": 1, "spool_room": 1000000000, "allowance": 16777216}
 }"""
@@ -313,9 +372,27 @@ def test_a_journal_of_version_1_opens(tmp_path, monkeypatch):
         encode = ZarrSink.encode
         patch.setattr(ZarrSink, "encode", lambda self, region, block: encode(self, region, block * 0 + 7))
         run.resume("--threads", 1, fail_after=4)
-    run.head.write_text(JOURNAL_1 % (run.source.resolve(), run.source.stat().st_mtime_ns))
-    run.log.write_text("boot 0b0e7a52-0000-4000-8000-000000000000\n0 2\n0 0\nflushed\n0 1\n")
+    run.head.write_text(JOURNAL_1 % (json.dumps(str(run.source.resolve())), run.source.stat().st_mtime_ns))
+    run.log.write_text("boot 0b0e7a52-0000-4000-8000-000000000000\n0 2\n0 0\nflushed\n0 1\n", newline="")
     assert sorted(run.resume()[:-1]) == [(0, 1), (0, 3)]
     expected = halved(values)
     expected[0:2] = expected[4:6] = 7
     run.check([expected])
+
+
+def test_version_1_work_is_checked_and_finished_to_today_s_values(tmp_path):
+    """Its ties went to the smallest label, and it recorded no sizes."""
+    values = VALUES[:16, :8, :8].astype("u1") % 3
+    for method, lost, reused in (("avg", "0/c/1/0/0", 2), ("mode", None, 0)):
+        (folder := tmp_path / method).mkdir()
+        run = Run(folder, [method, "--factor", 2, "--chunks", "2,4,4", "--memory", "400"])
+        np.save(run.source, values)
+        run.resume("--threads", 1, *["--ties", "smallest"] * (method == "mode"), fail_after=3)
+        head = JOURNAL_1.replace("avg", method)
+        run.head.write_text(head % (json.dumps(str(run.source.resolve())), run.source.stat().st_mtime_ns))
+        run.log.write_text("boot another\n0 0\n0 1\n0 2\nflushed\n", newline="")
+        assert "--factor 2" in run.refusal("--factor", 4)
+        if lost:
+            os.remove(run.store / lost)
+        assert report(*run.arguments, "--resume")["blocks_reused"] == reused
+        run.check([poolcli.pool(values, method, factor=2)])

@@ -18,10 +18,9 @@ import scipy.io
 
 import poolcli
 from poolcli.errors import OutputError
-from poolcli.run import disk
-from poolcli.run.endpoints import PENDING
-from poolcli.run.workspace import Workspace
-from tests.command import EXECUTABLE, invoke, report, spawn
+from poolcli.storage import disk, local, transaction
+from poolcli.storage.transaction import PENDING, Transaction
+from tests.command import EXECUTABLE, invoke, posix_only, report, spawn
 from tests.readers import load, snapshot
 
 VALUES = np.random.default_rng(2).integers(0, 30000, (8, 20, 24)).astype("i2")
@@ -60,23 +59,24 @@ main()
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(disk, "LONGEST_TURN_SECONDS", 0.05)
+    monkeypatch.setattr(transaction, "_LONGEST_TURN_SECONDS", 0.05)
     np.save("in.npy", VALUES)
     return tmp_path
+
+
+def unsupported(*_):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
 
 @pytest.fixture(params=["full", "no renameat2", "bare"])
 def file_system(request, monkeypatch):
     """As a local disk; as NFS; and as a file system with neither links nor locks."""
 
-    def unsupported(*_):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
     if request.param != "full":
         monkeypatch.setattr(disk, "_rename", lambda *_: False)
     if request.param == "bare":
         monkeypatch.setattr(os, "link", unsupported)
-        monkeypatch.setattr(disk.fcntl, "flock", unsupported)
+        monkeypatch.setattr(local, "_lock", unsupported)
 
 
 def visible(files):
@@ -229,17 +229,13 @@ def test_a_failure_at_any_step_leaves_the_old_output_or_the_new(here, file_syste
     names = ["o.img", "o.hdr"] if name == "o.hdr" else [name]
 
     def write(folder, content):
-        workspace = Workspace(folder / name, names)
-        try:
-            workspace.open()
+        with Transaction(folder / name, names) as begun:
             for each in names:
-                path = workspace.folder / PENDING / each
+                path = begun.folder / PENDING / each
                 if name == "o.zarr":
                     path.mkdir()
                 (path / "chunk" if path.is_dir() else path).write_text(content)
-            workspace.commit(replace=earlier)
-        finally:
-            workspace.close()
+            begun.commit(replace=earlier)
 
     def failing(real, calls, nth):
         def call(*arguments, **keywords):
@@ -262,7 +258,7 @@ def test_a_failure_at_any_step_leaves_the_old_output_or_the_new(here, file_syste
             try:
                 write(folder, "new")
                 failed = False
-            except type(failure):
+            except (type(failure), OutputError):
                 failed = True
         after = snapshot(folder)
         contents = [content for content in visible(after).values() if content]
@@ -315,7 +311,7 @@ def test_what_a_kill_leaves_goes_with_the_next_run_even_if_that_is_skipped(here)
 def test_a_kill_between_the_halves_of_a_pair_is_undone(here, earlier):
     if earlier:
         invoke(*COPY, "in.npy", "o.hdr")
-    signalled(signal.SIGKILL, "poolcli.run.disk.move_unless_taken", 2, *HALVE, "in.npy", "o.hdr", "-f")
+    signalled(signal.SIGKILL, "poolcli.storage.disk.move_unless_taken", 2, *HALVE, "in.npy", "o.hdr", "-f")
     assert not Path("o.hdr").exists()
     assert report(*COPY, "in.npy", "o.img", "--skip-existing")["status"] == (
         "skipped" if earlier else "written"
@@ -324,42 +320,41 @@ def test_a_kill_between_the_halves_of_a_pair_is_undone(here, earlier):
     assert sorted(os.listdir()) == ["in.npy", "o.hdr", "o.img"]
 
 
-def test_a_live_workspace_is_spared_and_a_dead_one_is_not(here, file_system, monkeypatch):
-    with subprocess.Popen(["true"]) as ended:
-        pass
-    live, dead = (Workspace(here / "o.npy", ["o.npy"]) for _ in range(2))
-    live.open()
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "getpid", lambda: ended.pid)
-        dead.open()
-    dead._ownership._file.close()
-    invoke(*HALVE, "in.npy", "o.npy")
-    assert list(here.glob(".*")) == [live.folder]
-    live.close()
+def test_a_live_run_s_folder_is_spared_and_a_dead_one_s_is_not(here):
+    with Transaction(here / "o.npy", ["o.npy"]) as live, Transaction(here / "o.npy", ["o.npy"]) as dead:
+        dead._lock.close()
+        invoke(*HALVE, "in.npy", "o.npy")
+        assert list(here.glob(".*")) == [live.folder]
 
 
-def test_a_run_whose_workspace_was_taken_over_reveals_nothing(here, monkeypatch):
-    monkeypatch.setattr(disk, "try_lock", lambda _: True)  # As locks that do not reach other machines.
-    first, second = (Workspace(here / "o.npy", ["o.npy"]) for _ in range(2))
-    first.open()
-    second.open()
-    (second.folder / PENDING / "o.npy").write_text("half")
-    with pytest.raises(OutputError, match="removed meanwhile"):
-        first.commit(replace=False)
-    first.close()
-    assert not Path("o.npy").exists() and (second.folder / PENDING / "o.npy").exists()
-    second.close()
+def test_without_locks_no_folder_is_taken_for_a_leftover(here, monkeypatch):
+    monkeypatch.setattr(local, "_lock", unsupported)
+    with Transaction(here / "o.npy", ["o.npy"]) as live:
+        invoke(*HALVE, "in.npy", "o.npy")
+        assert list(here.glob(".*")) == [live.folder]
+
+
+@posix_only
+def test_a_run_whose_folder_was_taken_over_reveals_nothing(here, monkeypatch):
+    monkeypatch.setattr(local, "_lock", lambda _: None)  # As locks that do not reach other machines.
+    first = Transaction(here / "o.npy", ["o.npy"]).__enter__()
+    with Transaction(here / "o.npy", ["o.npy"]) as second:
+        second.pending.write_text("half")
+        with pytest.raises(OutputError, match="removed meanwhile"):
+            first.commit(replace=False)
+        first.__exit__()
+        assert not Path("o.npy").exists() and second.pending.exists()
 
 
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("name", ["o.npy", "o.hdr", "o.zarr"])
 def test_racing_runs_leave_one_whole_output(here, file_system, monkeypatch, name, force):
-    monkeypatch.setattr(disk, "LONGEST_TURN_SECONDS", 60)
+    monkeypatch.setattr(transaction, "_LONGEST_TURN_SECONDS", 60)
     monkeypatch.setattr(disk, "flush_tree", lambda _: None)
     if force:
         invoke(*COPY, "in.npy", name)
-    barrier, commit = threading.Barrier(2, timeout=60), Workspace.commit
-    monkeypatch.setattr(Workspace, "commit", lambda *a, **k: (barrier.wait(), commit(*a, **k)))
+    barrier, commit = threading.Barrier(2, timeout=60), Transaction.commit
+    monkeypatch.setattr(Transaction, "commit", lambda *a, **k: (barrier.wait(), commit(*a, **k)))
     with ThreadPoolExecutor(2) as pool:
         runs = {
             factor: pool.submit(poolcli.pool_file, "in.npy", name, method="avg", factor=factor, force=force)
@@ -369,7 +364,7 @@ def test_racing_runs_leave_one_whole_output(here, file_system, monkeypatch, name
     winners = [factor for factor, run in runs.items() if not run.exception()]
     assert len(winners) == 1 + force or name == "o.npy"  # Without links, the later of two whole files stays.
     assert not list(here.glob(".*"))
-    monkeypatch.setattr(Workspace, "commit", commit)
+    monkeypatch.setattr(Transaction, "commit", commit)
     invoke(*COPY, name, "found.nii")
     found = load(here / "found.nii").values.T if name != "o.npy" else np.load(name)
     assert any(np.array_equal(found, poolcli.pool(VALUES, method="avg", factor=each)) for each in winners)

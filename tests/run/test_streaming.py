@@ -17,13 +17,11 @@ from poolcli.errors import TooLittleMemory
 from poolcli.formats import registry
 from poolcli.model.transposed import Surroundings
 from poolcli.model.volume import Volume
-from poolcli.plan.plan import plan_pooling
-from poolcli.plan.request import make_request
-from poolcli.run.files import Order
-from poolcli.run.jobs import Destination, Input, plan_job
+from poolcli.plan.levels import plan_pooling
 from tests.command import invoke, report
 from tests.formats.harness import as_laid_out, describe, read, write
 from tests.kernels.guarded import assert_same_bits
+from tests.planning import parsed, planned
 from tests.strategies import cases, voxels
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
@@ -46,16 +44,6 @@ def save(folder, end, x, axes):
     chunks = (options["chunks"],) * x.ndim if "chunks" in options else None
     write(folder, name, x, describe(x, axes), compress=options.get("compress"), chunks=chunks)
     return folder / name
-
-
-def planned(inputs, output, method, **options):
-    order = Order.to_pool(method, options)
-    opened = [Input.open(str(path), None) for path in inputs]
-    try:
-        return plan_job(opened, Destination.parse(str(output)), order.request, order.settings)
-    finally:
-        for each in opened:
-            each.source.close()
 
 
 def by_letter(options, axes):
@@ -92,7 +80,7 @@ def test_any_memory_and_threads_give_the_same_bits(tmp_path_factory, case, metho
         except TooLittleMemory:
             options["memory"] *= 2
     assert done["memory_bytes"] <= options["memory"]
-    layout = planned([source], target, method, **options).outputs[0].layout
+    layout = planned(source, target, method, **options).outputs[0].layout
     np.testing.assert_array_equal(read(target)[1].reshape(layout.volume.shape), as_laid_out(expected, layout))
     assert sorted(path.name for path in folder.iterdir()) == sorted(["in", target.name])
 
@@ -119,8 +107,8 @@ def test_gradients_stream_across_block_edges(tmp_path, method, names, window):
 def test_a_stream_whose_planes_exceed_the_memory_is_spooled(tmp_path):
     x = voxels((60, 50, 6), "i2", 0)
     nibabel.save(nibabel.Nifti1Image(x, np.eye(4)), source := tmp_path / "in.nii.gz")
-    job = planned([source], tmp_path / "out.nii.gz", "avg", factor=2, memory="1K")
-    assert [stage.operation is not None for stage in job.stages] == [False, True]
+    job = planned(source, tmp_path / "out.nii.gz", "avg", factor=2, memory="1K")
+    assert [stage.level is not None for stage in job.stages] == [False, True]
     assert (
         report("avg", "--factor", 2, "--memory", "1K", source, tmp_path / "out.nii.gz")["memory_bytes"]
         <= 1024
@@ -156,7 +144,7 @@ def test_overlapping_windows_inflate_a_stream_once(tmp_path, monkeypatch):
 def test_blocks_of_a_large_chunked_volume_decode_each_chunk_about_once(tmp_path, output):
     with h5py.File(source := tmp_path / "in.h5", "w") as file:
         file.create_dataset("data", (1024, 2048, 2048), "u2", chunks=(64, 64, 64), compression="gzip")
-    job = planned([source], tmp_path / output, "avg", factor=2, memory="64M", threads=2)
+    job = planned(source, tmp_path / output, "avg", factor=2, memory="64M", threads=2)
     first = job.stages[0]
     assert all(extent % 64 == 0 for extent in first.source_ports[0].extents(first.schedule.grid.block))
     assert all(stage.schedule.memory <= 64 * 2**20 and stage.schedule.in_flight == 2 for stage in job.stages)
@@ -175,7 +163,7 @@ def test_a_page_larger_than_the_memory_is_split(tmp_path):
 @given(case=cases(dtypes=["f4"]), block=st.integers(1, 9))
 def test_what_a_gradient_s_blocks_need_only_moves_forward(case, block):
     volume = Volume.plain(case.x.shape, case.x.dtype)
-    for window in plan_pooling(volume, make_request(**case.options)).windows:
+    for window in plan_pooling(volume, parsed(**case.options)).windows:
         reach, length = Surroundings(window), window.length
         needs = [reach.inputs(slice(start, min(start + block, length))) for start in range(0, length, block)]
         assert all(

@@ -16,7 +16,7 @@ import numpy as np
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import MovedFrom, arrange_by_letter, move_axes
-from poolcli.formats.registry import is_zarr_store
+from poolcli.formats.registry import marked_format
 from poolcli.formats.zarr import kept
 from poolcli.formats.zarr.arrays import (
     TEMPORARY_SUFFIX,
@@ -189,7 +189,7 @@ def _v3_array(volume: Volume, grid: Grid, codec: Codec | None, names: list[str])
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
-    if not is_zarr_store(path):
+    if not marked_format(path):
         raise OutputError(
             path, "it is not a Zarr store, so --force does not replace it. Remove it or choose another name."
         )

@@ -24,7 +24,7 @@ from poolcli.kernels.cpu.specs import (
 from poolcli.kernels.cpu.tables import SHORTEST_GOOD_ROW, Arrangement, entries, is_small, pitches, tables_for
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import Reader
-from poolcli.model.methods import integer_range
+from poolcli.model.conversion import integer_range
 from poolcli.model.operation import Encoding
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import Sliding, Window, parts

@@ -37,8 +37,7 @@ from poolcli.kernels.cuda.specs import (
     WinningsJob,
 )
 from poolcli.kernels.specs import Reader
-from poolcli.model.conversion import kernel_result_type
-from poolcli.model.methods import integer_range
+from poolcli.model.conversion import integer_range, kernel_result_type
 from poolcli.model.operation import Encoding, Operation
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Region, Shape, region_shape

@@ -13,8 +13,9 @@ from poolcli.kernels.cuda.driver import _words
 from poolcli.kernels.cuda.jit import compiler
 from poolcli.kernels.cuda.recipes import Recipe, dense_program
 from poolcli.model.volume import Scaling, Volume
-from poolcli.plan.plan import plan_gradient, plan_pooling
-from poolcli.plan.request import make_request
+from poolcli.plan.gradient import plan_gradient
+from poolcli.plan.levels import plan_pooling
+from tests.planning import parsed
 
 HOPPER = (9, 0)
 PADDED = {"kernel": 3, "stride": 2, "dilation": 3, "padding": 1}
@@ -52,7 +53,7 @@ def no_gpu(monkeypatch):
 
 def launches(method, stored, *, backward=False, shape=(200,), scaled=False, **options):
     volume = replace(Volume.plain(shape, np.dtype(stored)), scaling=Scaling(2.0, 1.0) if scaled else None)
-    request = make_request(method, **options)
+    request = parsed(method, **options)
     plan = plan_pooling(volume, request)
     if backward:
         plan = plan_gradient(volume, Volume.plain(plan.output.shape, np.dtype("f4")), request)

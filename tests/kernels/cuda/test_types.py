@@ -7,10 +7,12 @@ import pytest
 
 import poolcli
 from poolcli.model.volume import Scaling
-from poolcli.plan.plan import plan_pooling
-from poolcli.plan.request import make_request
-from poolcli.run.arrays import host_array, run_on_arrays
+from poolcli.plan.levels import plan_pooling
+from poolcli.model.volume import Volume
+from poolcli.plan.plan import Plan
+from poolcli.run.arrays import compute
 from tests import oracle
+from tests.planning import parsed
 from tests.strategies import voxels
 
 
@@ -19,9 +21,9 @@ def pool(x, method, **options):
 
 
 def pool_scaled(x, scaling, method, *, keep_scaling=False, **options):
-    volume = replace(host_array(x)[1], scaling=scaling)
-    plan = plan_pooling(volume, make_request(method, factor=2, **options), keep_scaling=keep_scaling)
-    return run_on_arrays(plan, [x], "cuda", 1)
+    volume = replace(Volume.strided(x.shape, x.dtype, x.strides), scaling=scaling)
+    level = plan_pooling(volume, parsed(method, factor=2, **options), keep_scaling=keep_scaling)
+    return compute(Plan(parsed(factor=1, device="cuda", threads=1), (), (level,)), [x])
 
 
 @pytest.mark.parametrize("dtype", ["c8", ">c16"])

@@ -11,7 +11,7 @@ import numpy as np
 from poolcli.kernels.cuda.jit.tools import Helper, Job, from_half, helper, product, rounded, scalar, to_half
 from poolcli.kernels.cuda.specs import ConvertJob
 from poolcli.kernels.specs import Reader, storage_type
-from poolcli.model.methods import integer_range
+from poolcli.model.conversion import integer_range
 
 
 @functools.cache

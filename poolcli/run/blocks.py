@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from poolcli.errors import reading
 from poolcli.formats.base import Source
 from poolcli.kernels.scratch import aligned_bytes
+from poolcli.model.grid import relative
+from poolcli.model.operation import Operation
 from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
+from poolcli.plan.plan import Stage
 from poolcli.plan.ports import Port
-from poolcli.run.stages import Stage
+from poolcli.run.labels import values_in
 
 _TRANSPOSED_RUN = 32
 
@@ -27,6 +32,25 @@ class Buffers:
         if name not in self._held:
             self._held[name] = aligned_bytes(most_bytes)
         return np.ndarray(shape, dtype, self._held[name])
+
+
+class Made(NamedTuple):
+    block: np.ndarray | None
+    """None if it has been written already."""
+    values: dict[str, np.ndarray | None]
+    """Under "in" and "out", if the stage counts them: its distinct values, or None for too many."""
+
+
+Claim = tuple[int, Callable[[], Made]]
+"""A block's number, and a function that makes it."""
+
+
+class Supplier(Protocol):
+    def claim(self, buffers: Buffers) -> Claim | None:
+        """The next block. It is called by one thread at a time."""
+
+    def stop(self) -> None:
+        """Make calls that are waiting for a block give up."""
 
 
 class ForwardReader:
@@ -75,9 +99,22 @@ def _copy_across(target: np.ndarray, source: np.ndarray) -> None:
 
 
 class BlockMaker:
-    def __init__(self, stage: Stage, sources: Sequence[Source]) -> None:
+    """Makes blocks in this process. As a Supplier it hands out those of `numbers`.
+
+    `counts` says whether the values in further blocks are still wanted.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        sources: Sequence[Source],
+        numbers: Iterable[int] = (),
+        counts: Callable[[], bool] = lambda: True,
+    ) -> None:
         self._stage = stage
-        self._step = stage.step()
+        self._step = stage.step
+        self._numbers = iter(numbers)
+        self._counts = lambda: stage.counts_output and counts()
         self._sources = sources
         self._forward = {
             at: ForwardReader(source) for at, source in enumerate(sources) if source.access.ordered
@@ -94,21 +131,44 @@ class BlockMaker:
             self._forward.get(at, source).read(own, block)
         return _in_step_order(block, port)
 
-    def begin(self, region: Region, buffers: Buffers) -> dict[int, np.ndarray]:
-        """Read from the ordered sources. Call it for one block at a time, in the grid's order."""
-        return {at: self._read(at, region, buffers) for at in self._forward}
+    def claim(self, buffers: Buffers) -> Claim | None:
+        if (number := next(self._numbers, None)) is None:
+            return None
+        region = self._stage.schedule.grid.region(number)
+        begun = {at: self._read(at, region, buffers) for at in self._forward}
+        return number, lambda: self.make(region, begun, buffers)
 
-    def make(self, region: Region, begun: dict[int, np.ndarray], buffers: Buffers) -> np.ndarray:
+    def stop(self) -> None:
+        pass
+
+    def make(self, region: Region, begun: dict[int, np.ndarray], buffers: Buffers) -> Made:
+        """`begun` holds what was read from the ordered sources, in the grid's order."""
         inputs = [
             begun[at] if at in begun else self._read(at, region, buffers) for at in range(len(self._sources))
         ]
-        step, port, dtype = self._step, self._stage.sink_port, self._stage.sink.volume.dtype
-        result = inputs[0]
+        stage, step, read = self._stage, self._step, inputs[0]
+        if stage.counts_input:  # It was read with the voxels that no window holds.
+            needed, held = (
+                input_region(each or (), region) for each in (step.reaches[0], stage.source_ports[0].reaches)
+            )
+            inputs[0] = read[relative(needed, held)]
+        result = read
         if step.needs_output:
             result = buffers.take(
                 "result", region_shape(region), step.dtype, self._voxels * step.dtype.itemsize
             )
             step.compute(inputs, result, region)
+        return Made(self._laid_out(result, region, buffers), self._values(read, result))
+
+    def _values(self, read: np.ndarray, result: np.ndarray) -> dict[str, np.ndarray | None]:
+        operation = self._stage.operation
+        if not (self._counts() and isinstance(operation, Operation)):
+            return {}
+        sides = {"in": read, "out": result} if self._stage.counts_input else {"out": result}
+        return {side: values_in(block, operation.colour_axis) for side, block in sides.items()}
+
+    def _laid_out(self, result: np.ndarray, region: Region, buffers: Buffers) -> np.ndarray:
+        port, dtype = self._stage.sink_port, self._stage.sink.volume.dtype
         shape = region_shape(port.region(region))
         if result.dtype == dtype and result.flags.c_contiguous and not port.transposes:
             return result.reshape(shape)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from poolcli.errors import DataError, UsageError
+from poolcli.model.arguments import PerAxis
 from poolcli.model.volume import Volume
 from poolcli.model.window import Adaptive, PoolingWindow, Sliding
+from poolcli.options import Options
 from poolcli.plan.axes import values_by_axis
-from poolcli.plan.request import Request
-from poolcli.plan.values import PerAxis
 
 _LONGEST_EXTENT = 2**48
 
@@ -18,25 +18,25 @@ class PaddingError(UsageError, DataError):
     """Padding that no data could make right, though it takes the data to name the axis."""
 
 
-def make_windows(volume: Volume, pooled: tuple[int, ...], request: Request) -> tuple[PoolingWindow, ...]:
+def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> tuple[PoolingWindow, ...]:
     """One window per shown axis."""
     windows: list[PoolingWindow] = [Sliding.identity(length) for length in volume.shape]
-    sizes = values_by_axis(request.sizes, volume, pooled)
-    if request.form == "size":
+    sizes = values_by_axis(options.sizes, volume, pooled)
+    if options.size:
         for axis in pooled:
             windows[axis] = Adaptive.over(volume.shape[axis], sizes[axis])
         return tuple(windows)
 
-    if request.form == "factor" and request.sizes.is_single:
+    if not options.kernel and options.sizes.is_single:
         sizes = {axis: size if volume.shape[axis] > 1 else 1 for axis, size in sizes.items()}
-    strides = values_by_axis(request.stride, volume, pooled)
-    dilations = values_by_axis(request.dilation, volume, pooled)
-    paddings = {} if isinstance(request.padding, str) else _sides(request.padding, volume, sizes)
+    strides = values_by_axis(options.stride, volume, pooled)
+    dilations = values_by_axis(options.dilation, volume, pooled)
+    paddings = {} if isinstance(options.padding, str) else _sides(options.padding, volume, sizes)
     for axis in pooled:
-        stride = strides.get(axis, sizes[axis] if request.stride_is_kernel else 1)
+        stride = strides.get(axis, sizes[axis] if options.stride_is_kernel else 1)
         low, high = paddings.get(axis, (0, 0))
         window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
-        window = _counted(window, request)
+        window = _counted(window, options)
         if problem := _problem(window):
             name = f"axis {axis} ({volume.axes[axis]})"
             if max(low, high) >= window.extent:
@@ -66,15 +66,15 @@ def _sides(
     }
 
 
-def _counted(window: Sliding, request: Request) -> Sliding:
+def _counted(window: Sliding, options: Options) -> Sliding:
     length, stride = window.length, window.stride
-    if request.padding in ("same", "same-lower"):
+    if options.padding in ("same", "same-lower"):
         count = -(-length // stride)
         total = max((count - 1) * stride + window.extent - length, 0)
-        low = total // 2 if request.padding == "same" else total - total // 2
+        low = total // 2 if options.padding == "same" else total - total // 2
         return replace(window, count=count, low=low, high=total - low)
     room = length + window.low + window.high - window.extent
-    if not request.ceil:
+    if not options.ceil:
         return replace(window, count=room // stride + 1)
     count = -(-room // stride) + 1
     return replace(window, count=count - ((count - 1) * stride >= length + window.low))

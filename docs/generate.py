@@ -1,4 +1,4 @@
-"""Write docs/commands.md from the commands themselves: python docs/make_commands.py"""
+"""Write docs/commands.md and poolcli/keywords.py from the table of options: python docs/generate.py"""
 
 import itertools
 from pathlib import Path
@@ -7,12 +7,31 @@ import click
 
 from poolcli.cli.commands import poolcli
 from poolcli.model.methods import METHODS
+from poolcli.options import KEYWORD_ALIASES, TABLE
 
-PAGE = Path(__file__).with_name("commands.md")
+ROOT = Path(__file__).parent.parent
+KEYWORDS = """\
+\"\"\"The keywords of the Python functions, for type checkers. docs/generate.py writes this from options.py.\"\"\"
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import TypedDict
+
+from numpy.typing import DTypeLike
+"""
+CALLS = {
+    "Array": ("pool", "arrays"),
+    "Backward": ("backward", "arrays"),
+    "File": ("pool", "files"),
+    "Pyramid": ("pyramid", "files"),
+}
 INTRODUCTION = """\
 # Commands
 
-`python docs/make_commands.py` writes this page from the commands' own help, which `poolcli COMMAND --help` prints.
+`python docs/generate.py` writes this page from the commands' own help, which `poolcli COMMAND --help` prints.
 [Pooling](pooling.md) says what the options mean, and [Reports](reports.md) what is printed.
 """
 
@@ -53,10 +72,30 @@ def option_tables():
         yield f"### {title}\n\n" + table(["Option", "Meaning", "Commands"], rows)
 
 
-def render():
+def reference_page():
     commands = itertools.starmap(describe, poolcli.commands.items())
     return "\n".join([INTRODUCTION, "## Usage\n", *commands, "## Options\n", *option_tables()])
 
 
+def keywords_module():
+    """A class for the keywords that each set of functions shares, and one for each function."""
+    groups = {}
+    for name, option in (TABLE | {alias: TABLE[name] for alias, name in KEYWORD_ALIASES.items()}).items():
+        if takers := tuple(call for call, place in CALLS.items() if option.is_for(*place)):
+            kind = "bool" if option.is_switch else option.keyword_type
+            groups.setdefault(takers, []).append(f"    {name}: {kind} | None\n")
+    classes = [
+        f"class _{''.join(takers)}(TypedDict, total=False):\n{''.join(lines)}"
+        for takers, lines in groups.items()
+    ]
+    for call in CALLS:
+        bases = ", ".join(f"_{''.join(takers)}" for takers in groups if call in takers)
+        classes.append(f"class {call}Options({bases}):\n    pass\n")
+    return "\n\n".join([KEYWORDS, *classes])
+
+
+FILES = {ROOT / "docs" / "commands.md": reference_page, ROOT / "poolcli" / "keywords.py": keywords_module}
+
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
+    for path, render in FILES.items():
+        path.write_text(render(), encoding="utf-8", newline="\n")

@@ -1,25 +1,35 @@
-"""Per-axis values as people type them: `3 2 2`, `3,2,2`, `3x2x2` or `z=1,y=2,x=2`."""
+"""Options' values as people type them, such as `3 2 2`, `3x2x2` or `z=1,y=2,x=2`.
+
+Each parser takes the value and the flag, for its messages.
+"""
 
 from __future__ import annotations
 
 import math
+import numbers
 import operator
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
-from poolcli.errors import UsageError
+from poolcli.errors import ArgumentError, UsageError
+from poolcli.model.units import LENGTH_UNITS, length_unit
+
+if TYPE_CHECKING:
+    import numpy as np
 
 T = TypeVar("T")
 
+_TYPE_NAMES = (
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
 PADDING_WORDS = ("valid", "same", "same-lower")
 _ALIASES = str.maketrans("whd", "xyz")
 _LARGEST = 2**40  # Beyond any volume, and far enough below 2**63 for the kernels' index arithmetic.
-
-
-class ArgumentError(UsageError, TypeError):
-    """A Python caller gave an unknown keyword, or an argument of the wrong type."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,11 @@ class PerAxis(Generic[T]):
     @property
     def is_single(self) -> bool:
         return len(self.values) == 1 and not self.letters
+
+    def __str__(self) -> str:
+        names = [f"{letter}=" for letter in self.letters] or [""] * len(self.values)
+        texts = (":".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in self.values)
+        return ",".join(name + text for name, text in zip(names, texts, strict=True))
 
 
 def parse_letters(text: str, option: str) -> str:
@@ -121,11 +136,81 @@ def _sides(given: Any, option: str) -> int | tuple[int, int]:
     return sides[0], sides[1]
 
 
-def parse_padding(given: Any) -> str | PerAxis[int | tuple[int, int]]:
+def parse_padding(given: Any, option: str) -> str | PerAxis[int | tuple[int, int]]:
     """One of PADDING_WORDS, or numbers and (low, high) pairs."""
     if isinstance(given, str) and not re.search(r"\d", given):
         word = given.strip().lower().replace("_", "-").replace("same-upper", "same")
         if word not in PADDING_WORDS:
-            raise UsageError(f"--padding takes {', '.join(PADDING_WORDS)} or numbers, not {given!r}.")
+            raise UsageError(f"{option} takes {', '.join(PADDING_WORDS)} or numbers, not {given!r}.")
         return word
-    return _parse(given, "--padding", _sides)
+    return _parse(given, option, _sides)
+
+
+def choice(given: Any, choices: Collection[str], option: str) -> str:
+    word = str(given).lower()
+    if word not in choices:
+        raise UsageError(f"{option} takes one of {', '.join(choices)}, not {given!r}.")
+    return word
+
+
+def parse_unit(given: Any, option: str) -> str:
+    return choice(length_unit(str(given)) or given, LENGTH_UNITS, option)
+
+
+def parse_channel_axis(given: Any, option: str) -> int | Literal["none"]:
+    return "none" if str(given).lower() == "none" else whole_number(given, option, least=-_LARGEST)
+
+
+def parse_dims(given: Any, option: str) -> int:
+    return int(choice(given, ("1", "2", "3"), option))
+
+
+def parse_dtype(given: Any, option: str) -> np.dtype:
+    import numpy as np  # The command's help needs this module, and must not wait for NumPy.
+
+    try:
+        name = np.dtype(given).name
+    except (TypeError, ValueError, SyntaxError):
+        name = given
+    return np.dtype(choice(name, _TYPE_NAMES, option))
+
+
+def exact_number(given: Any, option: str) -> Fraction | float:
+    """The number as written, so that 0.1 is a tenth and a 64-bit id keeps every digit. A float is not finite."""
+    if isinstance(given, numbers.Rational):
+        return Fraction(int(given.numerator), int(given.denominator))
+    try:
+        number = float(given)
+        if not math.isfinite(number) or number == 0:
+            return number if number else Fraction(0)
+        return Fraction(str(given))
+    except (TypeError, ValueError):
+        raise UsageError(f"{option} takes a number, not {given!r}.") from None
+
+
+def parse_percent(given: Any, option: str) -> Fraction:
+    percent = exact_number(given, option)
+    if isinstance(percent, float) or not 0 <= percent <= 100:
+        raise UsageError(f"{option} takes a number from 0 to 100, not {given!r}.")
+    return percent
+
+
+def parse_bytes(given: Any, option: str) -> int:
+    """Bytes from 512M, 1.5G, 64MiB or a plain number. Every prefix is a power of 1024."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?", str(given).strip().lower())
+    count = int(Fraction(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if count < 1:
+        raise UsageError(f"{option} takes a size such as 512M or 2G, not {given!r}.")
+    return count
+
+
+def parse_path(given: Any, option: str) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(f"{option} takes a path, not a {type(given).__name__}.")
+    return os.fspath(given)
+
+
+def parse_picture_path(given: Any, option: str) -> str:
+    if not (path := parse_path(given, option)).lower().endswith(".png"):
+        raise UsageError(f"{option} writes a PNG, so its name must end in .png, not {path!r}.")
+    return path

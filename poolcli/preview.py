@@ -1,8 +1,7 @@
-"""Draws the middle slices of a job's input and output side by side."""
+"""Draws the middle slices of a run's input and output side by side."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,12 +12,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 from poolcli.errors import reading, writing
 from poolcli.formats import registry
-from poolcli.formats.base import Source
+from poolcli.formats.base import Layout, Source
 from poolcli.formats.sampling import read_samples
 from poolcli.model.volume import Volume
-from poolcli.run.endpoints import PENDING
-from poolcli.run.jobs import Job
-from poolcli.run.workspace import Workspace
+from poolcli.plan.plan import Plan
+from poolcli.storage.transaction import Transaction
 
 _PANEL = 420  # Pixels along the longest side of any slice.
 _STRIP = 48  # The height of a volume that has only one axis to draw.
@@ -44,27 +42,24 @@ class _Side(NamedTuple):
     middle: Sequence[int]
 
 
-def write_preview(job: Job, path: Path) -> None:
-    volume, pooled, output = job.plans[0].input, job.plans[-1].output, job.outputs[-1]
-    views, steps = _views(volume), _steps(volume)
-    level = f", level {len(job.plans) - 1}" if job.pyramid else ""
+def write_preview(plan: Plan, path: Path) -> None:
+    volume, pooled, output = plan.levels[0].input, plan.levels[-1].output, plan.outputs[-1]
+    views, steps, memory = _views(volume), _steps(volume), plan.options.memory
+    assert plan.options.method
+    made = plan.options.method.name + f", level {len(plan.levels) - 1}" * (plan.options.command == "pyramid")
     middle = [length // 2 for length in volume.shape]
-    given = _Side(f"input: {job.inputs[0].file.path.name}", volume, steps, middle)
-    sides = (given, _resampled(given, f"{job.request.method.name}{level}: {output.path.name}", pooled))
+    given = _Side(f"input: {plan.inputs[0].path.name}", volume, steps, middle)
+    sides = (given, _resampled(given, f"{made}: {output.path.name}", pooled))
     drawn = {axis for view in views for axis in (view.across, view.down) if axis is not None}
     longest = max(side.volume.shape[axis] * side.steps[axis] for side in sides for axis in drawn)
-    memory = job.settings.budget.memory
-
-    with reading(job.inputs[0].file.path), job.inputs[0].file.open(Path()) as source:
+    with reading(plan.inputs[0].path), plan.inputs[0].open() as source:
         before = _slices(source, source.volume.order, sides[0], views, longest, memory)
-    with reading(output.path), _reopen(job) as source:
-        after = _slices(source, _stored_axes(job, source.volume), sides[1], views, longest, memory)
+    with reading(output.path), _reopen(plan) as source:
+        after = _slices(source, _stored_axes(output.layout, source.volume), sides[1], views, longest, memory)
     picture = _compose(sides, views, (before, after))
-
-    with writing(path), contextlib.closing(Workspace(path, [path.name])) as workspace:
-        workspace.open()
-        picture.save(workspace.folder / PENDING / path.name, "PNG")
-        workspace.commit(replace=job.settings.force)
+    with writing(path), Transaction(path, [path.name]) as transaction:
+        picture.save(transaction.pending, "PNG")
+        transaction.commit(replace=plan.options.force)
 
 
 def _resampled(given: _Side, title: str, pooled: Volume) -> _Side:
@@ -78,16 +73,15 @@ def _resampled(given: _Side, title: str, pooled: Volume) -> _Side:
     return _Side(title, pooled, steps, middle)
 
 
-def _reopen(job: Job) -> Source:
-    output = job.outputs[-1]
-    if output.is_shared:
+def _reopen(plan: Plan) -> Source:
+    output = plan.outputs[-1]
+    if output.format.holds_levels:
         return output.format.store.open_level(output.layout, output.path)
-    return registry.open_input(output.path, job.destination.dataset if job.destination else None)[1]
+    return registry.open_input(output.path)[1]
 
 
-def _stored_axes(job: Job, reopened: Volume) -> list[int | None]:
+def _stored_axes(layout: Layout, reopened: Volume) -> list[int | None]:
     """For each storage axis of the output, the input's. Readers differ in the axes of length 1 they show."""
-    layout = job.outputs[-1].layout
     long_axes = (layout.moved_from[axis] for axis in layout.volume.order if layout.volume.shape[axis] > 1)
     return [next(long_axes) if length > 1 else None for length in reopened.storage_shape]
 

@@ -1,6 +1,6 @@
-"""The hidden folder beside an output in which it grows, and from which it appears whole.
+"""An output grows in a hidden folder beside it, and appears from there whole or not at all.
 
-A run holds a lock on its workspace, so a later run can tell one left by a kill from one in use. Workspaces
+A run holds a lock on that folder, so a later run can tell one left by a kill from one in use. The folders
 have a few fixed names, which spares a batch from listing a large folder once for every file.
 """
 
@@ -8,47 +8,75 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import json
+import logging
 import os
 import shutil
 import stat
-import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
-from poolcli.errors import OutputError
-from poolcli.run import disk
-from poolcli.run.endpoints import PENDING
-from poolcli.run.ownership import LOCK, Ownership
+from poolcli.errors import OutputError, writing
+from poolcli.storage import disk, local
 
+log = logging.getLogger(__name__)
+
+PENDING = "new"
+"""The subfolder in which the output grows under its own name."""
+_LOCK = "lock"
 _SLOTS = tuple(map(str, range(16)))
 _RESUMABLE_SLOT = "resume"
-_TURN = "turn"
 _REPLACED = "replaced"
 _INTENT = "revealing"
 """Lists the files of a commit that takes several steps, so that any run can undo it."""
 _LONGEST_STEM = 200
-_QUIET_SECONDS, _WRITERS_SECONDS = 0.2, 5
+_LONGEST_TURN_SECONDS = 5.0
 
 
-class Workspace:
+class Transaction:
+    """Creates or replaces the files `names` beside `output`, revealing them in that order."""
+
     def __init__(self, output: Path, names: Sequence[str], *, resumable: bool = False) -> None:
-        """`names` are the output's files, in the order to reveal them."""
         self._output = output
         self._parent = output.parent.absolute()
         self._names = names
         self._prefix = _prefix(self._parent / names[-1])
         self._resumable = resumable
-        self._ownership: Ownership | None = None
-        self._is_unclaimed = self._committed = False
+        self._lock: io.FileIO | None = None
+        self._committed = False
         self.folder = Path(self._prefix + _RESUMABLE_SLOT)
+        self.keeps_work = resumable
+        """Whether the folder stays, for a later run, if there is no commit."""
 
-    def open(self) -> None:
-        _sweep(self._prefix, _SLOTS if self._resumable else (*_SLOTS, _RESUMABLE_SLOT))
+    @property
+    def pending(self) -> Path:
+        """Where to write the output."""
+        return self.folder / PENDING / self._output.name
+
+    def __enter__(self) -> Self:
+        try:
+            with writing(self._output):
+                self._begin()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _begin(self) -> None:
+        _sweep(self._prefix)
         for slot in (_RESUMABLE_SLOT,) if self._resumable else _SLOTS:
             self.folder = Path(self._prefix + slot)
-            if self._take():
+            try:
+                self.folder.mkdir()
+            except FileExistsError:
+                if not self._resumable or self.folder.is_symlink():
+                    continue
+            with contextlib.suppress(FileNotFoundError):  # Another run took it for a leftover.
+                self._lock = local.take_lock(self.folder / _LOCK, if_unsure=True)
+            if self._lock:
                 _undo_commit(self.folder, self._prefix)
                 (self.folder / PENDING).mkdir(exist_ok=True)
                 return
@@ -56,43 +84,30 @@ class Workspace:
             self._output, f"other runs are writing it. Wait for them or, if none is, remove {self._prefix}*."
         )
 
-    def _take(self) -> bool:
+    def __exit__(self, *error: object) -> None:
         try:
-            self.folder.mkdir()
-            self._is_unclaimed = True
-        except FileExistsError:
-            if not self._resumable or self.folder.is_symlink():
-                return False
-        self._ownership = Ownership.take(self.folder, if_unsure=True)
-        self._is_unclaimed = False
-        return self._ownership is not None
-
-    def close(self, *, keep: bool = False) -> None:
-        """With `keep`, what is unfinished stays for a later run."""
-        try:
-            self._tidy(keep)
+            self._tidy()
         except KeyboardInterrupt:
-            self._tidy(keep)
+            self._tidy()
             raise
         finally:
-            if self._ownership:
-                self._ownership.release()
+            if self._lock:
+                self._lock.close()
             # One that is in use is never empty. On NFS, neither is one whose removed lock is still open.
             with contextlib.suppress(OSError):
                 self.folder.rmdir()
 
-    def _tidy(self, keep: bool) -> None:
-        with contextlib.suppress(OSError):
-            # An interrupt may have come between making the folder and holding its lock.
-            if not (self._ownership or keep or self.folder.is_symlink()):
-                self._ownership = Ownership.take(self.folder, if_unsure=self._is_unclaimed)
-            if self._ownership and self._ownership.holds():
+    def _tidy(self) -> None:
+        try:
+            if self._lock is None:  # An interrupt may have come between making the lock and holding it.
+                _sweep(self._prefix)
+            elif local.is_still_at(self._lock, self.folder / _LOCK):
                 if not self._committed:
                     _undo_commit(self.folder, self._prefix)
-                    if not (keep or self._resumable):
-                        _outlast_writers(self.folder / PENDING)
-                if self._committed or not keep:
-                    _empty(self.folder)
+                if self._committed or not self.keeps_work:
+                    _empty(self.folder, self._lock)
+        except OSError as error:
+            log.info("%s stays until the next run: %s.", self.folder, error)
 
     def commit(self, *, replace: bool) -> None:
         """Reveal the output. Without `replace`, raises FileExistsError if its name has been taken."""
@@ -105,8 +120,8 @@ class Workspace:
         if replace or self._resumable:
             for pending, _ in moves:
                 disk.flush_tree(pending)
-        if not (self._ownership and self._ownership.holds()):
-            # Where locks do not reach other machines, a run there takes a live workspace for a leftover.
+        if not (self._lock and local.is_still_at(self._lock, self.folder / _LOCK)):
+            # Where locks do not reach other machines, a run there takes a live folder for a leftover.
             raise OutputError(self._output, "its temporary folder was removed meanwhile. Run it again.")
         if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
             self._move_in_steps(moves, replace=replace)
@@ -118,10 +133,10 @@ class Workspace:
     def _move_in_steps(self, moves: list[tuple[Path, Path]], *, replace: bool) -> None:
         (self.folder / _REPLACED).mkdir(exist_ok=True)
         intent = {pending.name: _stamp(pending) for pending, _ in moves}
-        (self.folder / _INTENT).write_text(json.dumps(intent))
+        (self.folder / _INTENT).write_text(json.dumps(intent), "ascii")
         if replace:
             disk.flush(self.folder / _INTENT)
-        with disk.turn(Path(self._prefix + _TURN)):
+        with _turn(self._prefix):
             # The old header goes first, so that it never describes the new data.
             for _, final in reversed(moves):
                 if os.path.lexists(final):
@@ -132,9 +147,14 @@ class Workspace:
                 disk.move_unless_taken(pending, final)
 
 
+def resumable_folder(last_file: Path) -> Path:
+    """Where a resumable transaction keeps its work, given the output's last file."""
+    return Path(_prefix(last_file) + _RESUMABLE_SLOT)
+
+
 def sweep(last_file: Path) -> None:
     """Clear up after killed runs, given an output's last file. What --resume can use stays."""
-    _sweep(_prefix(last_file), _SLOTS)
+    _sweep(_prefix(last_file))
 
 
 def _prefix(last_file: Path) -> str:
@@ -144,35 +164,33 @@ def _prefix(last_file: Path) -> str:
     return os.path.join(last_file.parent, f".{os.fsdecode(stem)}.poolcli-")
 
 
-def _sweep(prefix: str, slots: Sequence[str]) -> None:
-    for name in (prefix + slot for slot in slots):
+def _turn(prefix: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps other runs for this output away during a few renames."""
+    return local.taking_turns(Path(prefix + "revealing"), _LONGEST_TURN_SECONDS)
+
+
+def _sweep(prefix: str) -> None:
+    for name in (prefix + slot for slot in _SLOTS):
         if os.path.isdir(name) and not os.path.islink(name):
-            with contextlib.suppress(OSError):
-                if ownership := Ownership.take(folder := Path(name)):
-                    try:
+            folder = Path(name)
+            try:
+                if lock := local.take_lock(folder / _LOCK, if_unsure=False):
+                    log.info("Removing %s, which a killed run left.", folder)
+                    with lock:
                         _undo_commit(folder, prefix)
-                        _empty(folder)
-                    finally:
-                        ownership.release()
+                        _empty(folder, lock)
                     folder.rmdir()
+            except OSError as error:
+                log.info("%s cannot be removed: %s.", folder, error)
 
 
-def _outlast_writers(pending: Path) -> None:
-    """When one chunk's write fails, others are still under way, and would make their folders again."""
-    deadline = time.monotonic() + _WRITERS_SECONDS
-    while (stores := list(filter(Path.is_dir, pending.glob("*")))) and time.monotonic() < deadline:
-        for store in stores:
-            shutil.rmtree(store, ignore_errors=True)
-        time.sleep(_QUIET_SECONDS)
-
-
-def _empty(folder: Path) -> None:
+def _empty(folder: Path, lock: io.FileIO) -> None:
     # The lock goes last, or another run could move in while this one is still deleting.
     # Files go first, so that a journal never outlives the chunks that it lists.
     for entry in sorted(folder.iterdir(), key=Path.is_dir):
-        if entry.name != LOCK:
+        if entry.name != _LOCK:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-    (folder / LOCK).unlink()
+    local.release(lock, folder / _LOCK)
 
 
 def _move_at_once(pending: Path, final: Path, *, replace: bool) -> bool:
@@ -202,7 +220,7 @@ def _undo_commit(folder: Path, prefix: str) -> None:
     except (FileNotFoundError, ValueError):  # Nothing moves before it is whole.
         return
     names = [os.path.basename(name) for name in intent]
-    with disk.turn(Path(prefix + _TURN)):
+    with _turn(prefix):
         if os.path.lexists(folder / PENDING / names[-1]) and not os.path.lexists(folder.parent / names[-1]):
             for name, stamp in zip(names, intent.values(), strict=True):
                 final = folder.parent / name

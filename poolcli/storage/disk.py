@@ -5,24 +5,34 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import fcntl
+import logging
 import os
+import shutil
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from poolcli.storage.location import is_empty_folder
+
+log = logging.getLogger(__name__)
 
 _CURRENT_FOLDER = -100
 _NO_REPLACE, _EXCHANGE = 1, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
 _UNLIMITED = 2**63
+_CLOCK_SLACK_SECONDS = 60
 
-LONGEST_TURN_SECONDS = 5.0
-"""A turn that lasts longer is that of a run which was killed."""
+
+def _linux_call(name: str) -> Any:
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
+def _opened(path: Path) -> Iterator[int]:
+    # Windows flushes only what is open for writing.
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         yield descriptor
     finally:
@@ -31,34 +41,42 @@ def opened(path: Path) -> Iterator[int]:
 
 def flush(path: Path) -> None:
     """Put a file, or a folder's list of names, on the disk."""
-    with opened(path) as descriptor:
+    if sys.platform == "win32" and path.is_dir():
+        return  # A folder cannot be opened there, and NTFS journals names by itself.
+    with _opened(path) as descriptor:
         try:
             os.fsync(descriptor)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
+            log.info("%s cannot be flushed: %s.", path, error.strerror)
 
 
-def flush_tree(path: Path) -> None:
-    """Put all that was written under `path` on the disk. One call for the file system beats one a chunk."""
-    library = ctypes.CDLL(None, use_errno=True)
+def flush_tree(path: Path, since: float = 0) -> None:
+    """Put all that was written under `path` on the disk. What is older than `since` is there already."""
     if not path.is_dir():
         flush(path)
-    elif hasattr(library, "syncfs"):
-        with opened(path) as descriptor:
-            if library.syncfs(descriptor):
+    elif syncfs := _linux_call("syncfs"):  # One call for the file system beats one a chunk.
+        with _opened(path) as descriptor:
+            if syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), "syncfs")
     else:
-        os.sync()
+        for folder, _, names in os.walk(path):
+            for part in (*(Path(folder, name) for name in names), Path(folder)):
+                # A file that is gone or busy is a chunk in flight, which is not yet counted as written.
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    if part.stat().st_mtime >= since - _CLOCK_SLACK_SECONDS:
+                        flush(part)
 
 
 def _rename(source: Path, target: Path, flags: int) -> bool:
     """Linux's renameat2. False where the system or the file system lacks it."""
-    rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    rename = _linux_call("renameat2")
     if rename and rename(_CURRENT_FOLDER, bytes(source), _CURRENT_FOLDER, bytes(target), flags) == 0:
         return True
     if rename and (number := ctypes.get_errno()) not in _UNSUPPORTED:
         raise OSError(number, os.strerror(number))
+    log.info("There is no renameat2 here, so %s is revealed by plain renames.", target)
     return False
 
 
@@ -70,7 +88,11 @@ def exchange(source: Path, target: Path) -> bool:
 def move_unless_taken(source: Path, target: Path) -> None:
     """Rename, or raise FileExistsError. A folder may take the place of an empty one."""
     taken = FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-    if source.is_dir():
+    if sys.platform == "win32":  # Its rename never replaces anything.
+        if source.is_dir() and is_empty_folder(target):
+            target.rmdir()
+        source.rename(target)
+    elif source.is_dir():
         try:
             source.rename(target)
         except OSError as error:
@@ -86,41 +108,20 @@ def move_unless_taken(source: Path, target: Path) -> None:
             source.rename(target)
 
 
-def try_lock(descriptor: int) -> bool | None:
-    """Take a lock that ends with the process. False if another holds it, None where there are no locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        return None
-    return True
-
-
-@contextlib.contextmanager
-def turn(marker: Path) -> Iterator[None]:
-    """Keep other runs out for a few renames. Making a folder is atomic on every file system, unlike a lock."""
-    deadline = time.monotonic() + LONGEST_TURN_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            marker.mkdir()
-        except FileExistsError:
-            time.sleep(0.005)
-            continue
-        except OSError:
-            pass  # A full disk must not keep an earlier output from being put back.
-        break
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            marker.rmdir()
-
-
 def free_bytes(folder: Path) -> int:
     for existing in (folder.absolute(), *folder.absolute().parents):
         with contextlib.suppress(OSError, ValueError):
-            usage = os.statvfs(existing)
+            usage = shutil.disk_usage(existing)
             # Some network and user-space file systems report no size at all.
-            return usage.f_bavail * usage.f_frsize if usage.f_blocks else _UNLIMITED
+            return usage.free if usage.total else _UNLIMITED
     return _UNLIMITED
+
+
+def boot_name() -> str:
+    """Names this machine's page cache: what was written under one name may be lost under another."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
+    import platform
+
+    return f"{platform.node()}-{round((time.time() - time.monotonic()) / 60)}"

@@ -1,0 +1,209 @@
+"""What a run reads and writes, for people and for scripts. A dry run's report is a real run's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from poolcli.errors import PoolError, one_line
+from poolcli.formats import registry
+from poolcli.model.metadata import Fact
+from poolcli.model.volume import SPATIAL, Volume
+from poolcli.model.window import Sliding
+from poolcli.options import Options
+from poolcli.plan.axes import assume_letters
+from poolcli.plan.plan import Destination, Input, Level, Plan
+
+NO_STRIDE_NOTE = "--kernel with no --stride moves one voxel at a time and does not downsample; --factor does."
+_KEYS = (
+    *("method", "kernel", "stride", "dilation", "padding", "pooled_axes", "dropped", "input", "output"),
+    *("memory_bytes", "device", "metadata_dropped", "labels_lost", "blocks_reused", "warnings", "status"),
+)
+_MOST_NAMED = 10
+
+
+class AxisFormula(NamedTuple):
+    letter: str
+    formula: str
+    dropped: int
+
+
+class Report(dict[str, Any]):
+    """The object that --json prints. Its attributes serve the command's display, and are not public."""
+
+    formulas: Sequence[AxisFormula] = ()
+    remarks: Sequence[str] = ()
+
+    @property
+    def cautions(self) -> list[str]:
+        """The warnings, less those that are only remarks."""
+        return [text for text in self["warnings"] if text not in self.remarks]
+
+
+def describe_volume(
+    volume: Volume | None, path: object = None, format_name: str | None = None
+) -> dict[str, Any]:
+    known = {"path": None if path is None else str(path), "format": format_name}
+    if volume is None:
+        return known | dict.fromkeys(
+            ("shape", "dtype", "axes", "axes_assumed", "voxel_size", "unit", "bytes")
+        )
+    if not volume.axes:
+        volume = assume_letters(volume)
+    pairs = zip(volume.axes, volume.geometry.placements, strict=True)
+    return known | {
+        "shape": list(volume.shape),
+        "dtype": volume.dtype.name,
+        "axes": volume.axes,
+        "axes_assumed": volume.axes_assumed,
+        "voxel_size": [placement.spacing if letter in SPATIAL else None for letter, placement in pairs],
+        "unit": volume.geometry.unit,
+        "bytes": volume.nbytes,
+    }
+
+
+def _describe_file(volume: Volume, file: Input | Destination | None) -> dict[str, Any]:
+    if file and file.location and file.format:
+        return describe_volume(volume, file.location.spelled, file.format.name)
+    return describe_volume(volume)
+
+
+def bare_report(options: Options, source: str | None, output: str | None, status: str) -> Report:
+    """For a file that was skipped or failed, of which only the names are known."""
+    report = Report(dict.fromkeys(_KEYS))
+    report.update(input=describe_volume(None, source), output=describe_volume(None, output))
+    report.update(
+        method=options.method and options.method.name, device=options.device, warnings=[], status=status
+    )
+    return report
+
+
+def failure_report(options: Options, source: str | None, output: str | None, error: Exception) -> Report:
+    report = bare_report(options, source, output, "failed")
+    report["error"] = failure_message(source, error)
+    return report
+
+
+def failure_message(source: str | None, error: Exception) -> str:
+    if isinstance(error, PoolError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"{source}: the machine ran out of memory. Give a smaller --memory."
+    cause = one_line(f"{type(error).__name__}: {error}")
+    return f"{source}: internal error ({cause}). This is a bug in poolcli. Please report what --debug prints."
+
+
+def make_report(
+    plan: Plan,
+    status: str,
+    blocks_reused: int | None = None,
+    labels_lost: Sequence[list[Any] | None] = (),
+    refusal: PoolError | None = None,
+) -> Report:
+    """`labels_lost` has an entry for each level. `refusal` is why a dry run's real run would not begin."""
+    options, first = plan.options, plan.levels[0]
+    labels_lost = labels_lost or [None] * len(plan.levels)
+    report = bare_report(options, None, None, status)
+    report["input"] = _describe_file(first.input, plan.inputs[0])
+    report["output"] = _describe_file(plan.stored(0), plan.destination)
+    report["memory_bytes"] = max(stage.schedule.memory for stage in plan.stages)
+    report["metadata_dropped"], report["blocks_reused"] = _metadata_dropped(plan), blocks_reused
+    if options.command == "backward":
+        report["dzdy"] = _describe_file(plan.inputs[1].volume, plan.inputs[1])
+    if options.command == "pyramid":
+        report["levels"] = [
+            _level_fields(plan, at) | {"labels_lost": lost} for at, lost in enumerate(labels_lost)
+        ]
+    else:
+        report.update(_window_fields(first, options), labels_lost=labels_lost[0])
+        report.formulas = [
+            AxisFormula(first.input.axes[axis], _formula(first, axis, options), dropped)
+            for axis, dropped in zip(first.pooled, report["dropped"], strict=True)
+        ]
+    if options.command == "pool" and options.stride is None and not options.stride_is_kernel:
+        report.remarks = [NO_STRIDE_NOTE]
+    warnings = _warnings(plan, report["metadata_dropped"], labels_lost, refusal)
+    report["warnings"] = [*dict.fromkeys(warnings), *report.remarks]
+    return report
+
+
+def _metadata_dropped(plan: Plan) -> list[str]:
+    """What the input has, less what is still true after pooling and is held by the output."""
+    level = plan.levels[0]
+    kept = set(level.output.metadata)
+    if plan.outputs:
+        by_name = {Fact.LABELS} if registry.is_named_as_labels(plan.outputs[0].path) else set()
+        kept &= plan.outputs[0].layout.kept | by_name
+    own, restated = set(plan.inputs[0].volume.metadata), set(level.input.metadata)
+    # Names from --axes are not the file's to lose, and they overrule its own.
+    return sorted((own | restated) - kept - ({Fact.AXIS_NAMES} - (own & restated)))
+
+
+def _warnings(
+    plan: Plan, dropped: list[str], labels_lost: Sequence[list[Any] | None], refusal: PoolError | None
+) -> Iterator[str]:
+    for parts in (plan.inputs, plan.levels, [output.layout for output in plan.outputs]):
+        yield from (warning for part in parts for warning in part.warnings)
+    if plan.destination and plan.destination.format.needs_every_size:
+        yield from _invented_sizes(plan.levels[0].output)
+    if dropped:
+        yield f"The output lacks this metadata of the input: {_some(dropped)}."
+    if lossy := [at for at, lost in enumerate(labels_lost) if lost]:
+        lost = labels_lost[lossy[-1]] or []
+        where = f"Level {lossy[-1]}" if len(plan.levels) > 1 else "The output"
+        since = f" The first are lost at level {lossy[0]}." * (len(lossy) > 1)
+        yield f"{where} has lost {len(lost)} of the input's labels: {_some(lost)}.{since}"
+    if refusal:
+        yield f"The run would be refused. {refusal}"
+
+
+def _some(items: Sequence[object]) -> str:
+    more = len(items) - _MOST_NAMED
+    return ", ".join(map(str, items[:_MOST_NAMED])) + (f" and {more} more" if more > 0 else "")
+
+
+def _invented_sizes(volume: Volume) -> Iterator[str]:
+    long_axes = [axis for axis in volume.spatial_axes if volume.shape[axis] > 1]
+    unknown = [volume.axes[axis] for axis in long_axes if volume.geometry.placements[axis].spacing is None]
+    if volume.geometry.unit and 0 < len(unknown) < len(long_axes):
+        yield (
+            f"The voxel size along {' and '.join(unknown)} is unknown, and the output must state one, so it is "
+            f"made up. Give it with --spacing {unknown[0]}=SIZE --unit um."
+        )
+
+
+def _level_fields(plan: Plan, number: int) -> dict[str, Any]:
+    described = describe_volume(plan.stored(number))
+    factors = [int(window.pace) for window in plan.levels[number].windows]
+    moved_from = plan.outputs[number].layout.moved_from if plan.outputs else range(len(factors))
+    fields = {key: described[key] for key in ("shape", "voxel_size", "bytes")}
+    return fields | {"factor": [1 if axis is None else factors[axis] for axis in moved_from]}
+
+
+def _window_fields(level: Level, options: Options) -> dict[str, Any]:
+    if options.size:
+        return {"pooled_axes": list(level.pooled), "dropped": [0] * len(level.pooled)}
+    windows = [window for axis in level.pooled if isinstance(window := level.windows[axis], Sliding)]
+    return {
+        "kernel": [window.kernel for window in windows],
+        "stride": [window.stride for window in windows],
+        "dilation": [window.dilation for window in windows],
+        "padding": [[window.low, window.high] for window in windows],
+        "pooled_axes": list(level.pooled),
+        "dropped": [window.dropped for window in windows],
+    }
+
+
+def _formula(level: Level, axis: int, options: Options) -> str:
+    window = level.windows[axis]
+    length, count = window.length, window.count
+    if options.size or not isinstance(window, Sliding):
+        return f"window i spans floor(i * {length} / {count}) to ceil((i + 1) * {length} / {count}), giving {count}"
+    if options.padding in ("same", "same-lower"):
+        return f"ceil({length} / {window.stride}) = {count}, with padding {window.low} and {window.high}"
+    extent = f"({window.dilation} * ({window.kernel} - 1) + 1)" if window.dilation > 1 else window.kernel
+    rounding = "ceil" if options.ceil else "floor"
+    formula = f"{rounding}(({length} + {window.low} + {window.high} - {extent}) / {window.stride}) + 1"
+    if options.ceil and -((window.extent - length - window.low - window.high) // window.stride) + 1 > count:
+        return f"{formula} = {count + 1}, less a last window with no voxel in it = {count}"
+    return f"{formula} = {count}"

@@ -1,0 +1,53 @@
+"""Inputs that are open, and watched for changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from poolcli.errors import InputError, reading
+from poolcli.formats import registry
+from poolcli.options import Options
+from poolcli.plan.plan import Input
+from poolcli.storage.location import Location, stamp
+
+
+class OpenInput:
+    def __init__(self, location: Location, *, follow_links: bool, watched: bool = False) -> None:
+        entry, self.source = registry.open_input(location.path, location.pick, follow_links=follow_links)
+        self.input = Input.of(location, entry, self.source)
+        self.stamp = 0
+        """Of its files as they were on opening, if it is `watched`. For a store that takes a stat a chunk."""
+        try:
+            self.stamp = self._stamp() if watched else 0
+        except BaseException:
+            self.source.close()
+            raise
+
+    @classmethod
+    def each(cls, names: Sequence[str], options: Options) -> Iterator[Self]:
+        for number, spelled in enumerate(names):
+            # --dataset is for X. DZDY names its own array, if it needs to.
+            location = registry.locate(spelled, None if number else options.pick)
+            yield cls(location, follow_links=options.follow_links, watched=not options.explain)
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.input.path, *self.source.files
+
+    def _stamp(self) -> int:
+        with reading(self.input.path):
+            return stamp(self.source.watched_files())
+
+    def check_unchanged(self) -> None:
+        if self._stamp() != self.stamp:
+            raise InputError(
+                self.input.path, "it changed while it was being read. Run again once nothing writes to it."
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.source.close()

@@ -1,0 +1,194 @@
+"""Labels in the data: whether a volume looks like a segmentation, and which labels a run has lost."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from poolcli.errors import DataError, reading
+from poolcli.formats.sampling import spread_blocks
+from poolcli.model.methods import METHODS
+from poolcli.model.operation import Operation
+from poolcli.model.volume import Scaling, Volume
+from poolcli.options import Options
+from poolcli.plan.axes import resolve_axes
+from poolcli.plan.plan import Input, Plan
+
+log = logging.getLogger(__name__)
+
+MOST_LABELS = 10**6
+_FEW_VALUES = 8
+_FLAT_SHARE = 0.6
+_VOXELS_A_BLOCK = 2**14
+_LEAST_BLOCKS, _MOST_BLOCKS = 8, 64
+"""Of blocks with more than one value in them: how many must show an image, and how many a segmentation."""
+_MOST_SAMPLED_BYTES = 2**31
+
+
+def with_method(options: Options, given: Input) -> Options:
+    """The options with a method: unless they name one, mode for declared labels and avg for an image."""
+    if options.method:
+        return options
+    if given.location and not given.volume.labels and given.volume.dtype.kind != "c":
+        with reading(given.path):
+            sign = _sign_of_labels(given, resolve_axes(given.volume, options).volume, options.memory)
+        if sign:
+            raise DataError(
+                f"it may be a segmentation, since {sign}, but does not say so. "
+                "Give --method mode for labels, or --method avg for an image."
+            )
+    return replace(options, method=METHODS["mode" if given.volume.labels else "avg"])
+
+
+def _sign_of_labels(given: Input, volume: Volume, memory: int) -> str | None:
+    """Sample until there is enough to judge by, which for a small mask in a large volume may take long."""
+    samples, varied, sampled_bytes = [], 0, 0
+    # A stream can only be sampled from its start, which is less like the rest.
+    least = _LEAST_BLOCKS * (2 if given.access.ordered else 1)
+    with given.open() as source:
+        for block in spread_blocks(source, memory):
+            samples.append(sample := _sample(_rows(block, volume), volume.fill))
+            sampled_bytes += block.nbytes
+            is_varied = bool(sample[0].size and (sample[0] != sample[0][0]).any())
+            varied += is_varied
+            if varied == _MOST_BLOCKS or (is_varied and varied == least and not _judge(samples)):
+                break
+            if sampled_bytes > _MOST_SAMPLED_BYTES:
+                return _judge(samples) if varied else "a large sample of it has only one value"
+    return _judge(samples)
+
+
+def _rows(block: np.ndarray, volume: Volume) -> np.ndarray:
+    """A block as rows along its fastest spatial axis. A colour becomes one number."""
+    stored = volume.to_storage(volume.axes)
+    if volume.colour:
+        samples = np.moveaxis(block, channel := stored.index("c"), -1)
+        block = np.expand_dims(samples @ 65537.0 ** np.arange(samples.shape[-1]), channel)
+    long_axes = [axis for axis, length in enumerate(block.shape) if length > 1] or [0]
+    along = max(long_axes, key=lambda axis: (stored[axis] in "xyz", axis))
+    return np.moveaxis(block, along, -1).reshape(-1, block.shape[along])
+
+
+def _sample(rows: np.ndarray, fill: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Some values; how many voxels with a next neighbour each stands for; and how many of those equal it."""
+    is_flat = (rows == rows[:, :1]).all(axis=1)
+    flat, counts = np.unique(rows[is_flat, 0], return_counts=True)
+    counts = counts * (rows.shape[1] - 1)
+    varied = np.flatnonzero(~is_flat)
+    step = max(varied.size * rows.shape[1] // _VOXELS_A_BLOCK, 1)
+    some = rows[varied[step // 2 :: step] if varied.size > step else varied[:1]]
+    weights, equal = np.full(some.shape, step), np.zeros(some.shape, np.int64)
+    weights[:, -1] = 0
+    equal[:, :-1] = (some[:, :-1] == some[:, 1:]) * step
+    values = np.append(flat, some)
+    is_data = (values == values) & (values != fill)
+    return values[is_data], np.append(counts, weights)[is_data], np.append(counts, equal)[is_data]
+
+
+def _judge(samples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> str | None:
+    values, weights, equal = map(np.concatenate, zip(*samples, strict=True))
+    distinct, places = np.unique(values, return_inverse=True)
+    if distinct.size <= _FEW_VALUES:
+        return f"it has only {distinct.size} values" if distinct.size > 1 else None
+    others = places != np.bincount(places, weights).argmax()
+    share = equal[others].sum() / max(weights[others].sum(), 1)
+    log.info("The sample has %d values, and %.0f%% equal their neighbour.", distinct.size, 100 * share)
+    return f"{share:.0%} of its voxels equal their neighbour" if share >= _FLAT_SHARE else None
+
+
+def values_in(block: np.ndarray, colour_axis: int | None) -> np.ndarray | None:
+    """The distinct values of a block, or None if they are too many. A colour is the bytes of its samples."""
+    from poolcli.kernels.cpu.distinct import distinct
+
+    if colour_axis is None:
+        return distinct(block, MOST_LABELS)
+    samples = np.moveaxis(block, colour_axis, -1)
+    dtype, count = block.dtype.newbyteorder("="), samples.shape[-1]
+    key = _key_type(dtype, count)
+    padded = np.zeros((*samples.shape[:-1], key.itemsize // dtype.itemsize), dtype)
+    for sample in range(count):
+        padded[..., sample] = samples[..., sample]
+    return distinct(padded.view(key), MOST_LABELS) if key.kind == "u" else np.unique(padded.view(key))
+
+
+def _key_type(dtype: np.dtype, samples: int) -> np.dtype:
+    size = dtype.itemsize * samples
+    return np.dtype("u4" if size <= 4 else "u8" if size <= 8 else f"V{size}")
+
+
+class Census:
+    """The distinct values that each stage of a `mode` run has read and written."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[int, str], np.ndarray | None] = {}
+        self._is_full = False
+
+    def add(self, stage: int, side: str, values: np.ndarray | None) -> np.ndarray | None:
+        """Returns those of the sorted `values` that are new, or None when they have just become too many."""
+        known = self._values.setdefault((stage, side), None if values is None else values[:0])
+        if known is None and values is not None:
+            return values[:0]
+        if known is not None and values is not None:
+            places = known.searchsorted(values)
+            is_new = known.take(places, mode="clip") != values if known.size else np.ones(values.size, bool)
+            is_new &= values == values
+            if known.size + is_new.sum() <= MOST_LABELS:
+                if is_new.any():
+                    self._values[stage, side] = np.insert(known, places[is_new], values[is_new])
+                return values[is_new]
+        self._values[stage, side], self._is_full = None, True
+        return None
+
+    def has_room(self) -> bool:
+        """False once there are too many values, so that counting is of no further use."""
+        return not self._is_full
+
+    def forget(self, stage: int) -> None:
+        for side in ("in", "out"):
+            self._values.pop((stage, side), None)
+        self._is_full = any(values is None for values in self._values.values())
+
+    def lost(self, plan: Plan) -> list[list[Any] | None]:
+        """For each level: the input's values that it lacks, or None if they were not or could not be counted."""
+        lost: list[list[Any] | None] = [None] * len(plan.levels)
+        if plan.options.method and plan.options.method.votes and not self._is_full:
+            lost = [[] for _ in plan.levels]
+            for index, stage in enumerate(plan.stages):
+                if stage.counts_input:
+                    before, first = self._values[index, "in"], stage.operation
+                if stage.counts_output and stage.level is not None:
+                    after = self._values[index, "out"]
+                    assert isinstance(first, Operation) and before is not None and after is not None
+                    lost[stage.level] = _missing(
+                        before, after, first, plan.levels[stage.level].output.scaling
+                    )
+        return lost
+
+
+def _missing(before: np.ndarray, after: np.ndarray, operation: Operation, kept: Scaling | None) -> list[Any]:
+    """The values of `before`, as the user knows them, whose stored form is not in `after`."""
+    encoding, result = operation.encoding, operation.result_type
+    before, after = before[:, None], after[:, None]
+    if (axis := operation.colour_axis) is not None:
+        count = operation.input_shape[axis]
+        before, after = (
+            before.view(encoding.dtype.newbyteorder("="))[:, :count],
+            after.view(result)[:, :count],
+        )
+    skipped = [each for each in (encoding.ignore, encoding.also_ignore) if each is not None]
+    before = before[np.isfinite(before).all(axis=1) & ~np.isin(before, skipped).all(axis=1)]
+    scaling = encoding.scaling or kept
+    values = before.astype(float) * scaling.slope + scaling.intercept if scaling else before
+    stored = values if encoding.scaling else before
+    if stored.dtype.kind == "f" or result.kind == "f":
+        with np.errstate(over="ignore"):
+            stored = stored.astype(result) if result.kind == "f" else np.rint(stored)
+    # As Python numbers, integers and floats of any type compare exactly.
+    held = set(map(tuple, after.tolist()))
+    lost = sorted(
+        value for value, row in zip(values.tolist(), stored.tolist(), strict=True) if tuple(row) not in held
+    )
+    return lost if axis is not None else [value for (value,) in lost]

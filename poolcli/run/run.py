@@ -1,0 +1,126 @@
+"""One run on files, from their names to its report."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from poolcli.errors import DataError, TooLittleMemory, UsageError
+from poolcli.model.volume import Volume
+from poolcli.options import Options
+from poolcli.plan.blocks import Budget
+from poolcli.plan.plan import Destination, Input, Plan
+from poolcli.plan.planner import make_plan
+from poolcli.report import Report, bare_report, make_report
+from poolcli.run import guards, labels
+from poolcli.run.inputs import OpenInput
+from poolcli.run.journal import open_journal, read_saved
+from poolcli.run.stages import Progress, run_stages
+from poolcli.run.threads import choose_threads
+from poolcli.storage import disk
+from poolcli.storage.transaction import Transaction
+
+if TYPE_CHECKING:
+    from poolcli.run.cluster import Cluster
+
+log = logging.getLogger(__name__)
+
+
+def run(
+    options: Options,
+    sources: Sequence[str],
+    output: str | None,
+    progress: Progress = lambda share, size: None,
+    budget: Budget | None = None,
+) -> Report:
+    """Open, plan, begin a transaction, run the blocks, commit, report. `sources` is one name, or X and DZDY."""
+    destination = None if output is None else Destination.parse(output, options)
+    if destination and guards.is_done(destination, sources, options):
+        return bare_report(options, sources[0], output, "skipped")
+    budget = budget or make_budget(options)
+    with contextlib.ExitStack() as stack, _naming(" and ".join(sources)):
+        opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
+        options = labels.with_method(options, opened[0].input)
+
+        saved = read_saved(destination, options, opened)
+        inputs = [each.input for each in opened]
+        plan = make_plan(
+            options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)
+        )
+        plan = saved.carried_on(plan, budget) if saved else plan
+        if options.explain or destination is None:
+            return make_report(plan, "planned", refusal=guards.foreseen_refusal(plan, opened))
+
+        try:
+            guards.check(plan, opened)
+            with _cluster(options) as cluster, _transaction(plan) as transaction:
+                with open_journal(transaction, plan, opened, saved) as journal:
+                    run_stages(plan, opened, transaction.folder, journal, cluster, budget, progress)
+                    replaces = guards.check_again(plan, opened)
+                    journal.finish(replaces)
+                guards.commit(transaction, plan, replaces)
+        except guards.OutputExists:
+            if not guards.is_done(destination, sources, options):
+                raise
+            return make_report(plan, "skipped")
+
+        _draw_preview(plan)
+        return make_report(plan, "written", journal.blocks_reused, journal.census.lost(plan))
+
+
+def explain_shape(options: Options, shape: Sequence[int], output: str | None) -> Report:
+    """The dry run for a float32 array of this shape."""
+    given = Input(Volume.plain(shape, np.dtype("float32")))
+    if given.volume.defect:
+        raise UsageError(f"That shape is no use: {given.volume.defect}")
+    destination = None if output is None else Destination.parse(output, options)
+    with _naming(f"shape {' x '.join(map(str, shape))}"):
+        plan = make_plan(labels.with_method(options, given), [given], destination, make_budget(options))
+    return make_report(plan, "planned")
+
+
+def make_budget(options: Options) -> Budget:
+    return Budget(options.memory, choose_threads(options.threads), on_cluster=options.scheduler is not None)
+
+
+def _with_disk(budget: Budget, destination: Destination | None) -> Budget:
+    if destination is None:
+        return budget
+    # A third to two thirds of the free disk. As a power of two, it lets a batch reuse its plans.
+    return replace(budget, spool_room=2 ** (disk.free_bytes(destination.path.parent) // 3).bit_length())
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """Planning and kernels know of no file, so their errors get its name here."""
+    try:
+        yield
+    except (DataError, TooLittleMemory) as error:
+        error.args = (f"{path}: {error}",)
+        raise
+
+
+def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | None]:
+    if options.scheduler is None:
+        return contextlib.nullcontext()
+    from poolcli.run.cluster import Cluster
+
+    return contextlib.closing(Cluster(options.scheduler))
+
+
+def _transaction(plan: Plan) -> Transaction:
+    output = plan.outputs[-1]
+    return Transaction(output.path, output.layout.files, resumable=plan.options.resume)
+
+
+def _draw_preview(plan: Plan) -> None:
+    if plan.options.preview:
+        from poolcli.preview import write_preview
+
+        write_preview(plan, Path(plan.options.preview))

@@ -1,0 +1,68 @@
+"""Names of files, and what the file system says of them."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+Identity = tuple[int, int]
+
+
+class Location(NamedTuple):
+    """A file or folder, and perhaps one of the arrays in it."""
+
+    spelled: str
+    """As the user gave it."""
+    path: Path
+    pick: str | None = None
+    """The dataset or series."""
+
+
+def identity(path: Path) -> Identity | None:
+    """The same for every link to a file and every spelling of its name. None if it is not there."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def canonical(path: Path) -> str:
+    """The same for every spelling of a name that need not exist yet."""
+    return os.path.normcase(os.path.realpath(path))
+
+
+def folders_above(path: Path) -> set[Identity]:
+    """Those that hold the name, and those that hold what it links to."""
+    parent = Path(os.path.realpath(path.parent))
+    folders = {parent, *parent.parents, *Path(os.path.realpath(path)).parents}
+    return {found for folder in folders if (found := identity(folder))}
+
+
+def lies_within(path: Path, folder: Path) -> bool:
+    """Whether the path, as written, leads to somewhere at or below the folder."""
+    written = Path(os.path.abspath(path))
+    return written.is_relative_to(os.path.abspath(folder)) or written.is_relative_to(os.path.realpath(folder))
+
+
+def is_empty_folder(path: Path) -> bool:
+    if path.is_symlink() or not path.is_dir():
+        return False
+    with os.scandir(path) as entries:
+        return next(entries, None) is None
+
+
+def stamp(files: Iterable[Path]) -> int:
+    """A number that changes when one of the files is written, replaced, added or removed, in whatever order."""
+    total = 0
+    for path in files:
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            continue
+        # Only the change time shows a file that was replaced by `cp -p` or rsync.
+        total += zlib.crc32(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)) + 2**32
+    return total
