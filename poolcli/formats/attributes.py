@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from poolcli.model.geometry import Placement
 from poolcli.model.metadata import Entry, Fact
 from poolcli.model.units import convert_length, length_unit
 from poolcli.model.volume import SPATIAL, Scaling, Volume
@@ -23,7 +24,7 @@ from poolcli.model.volume import SPATIAL, Scaling, Volume
 # Each pattern must match a whole name, in lower case. A name that none matches is the user's own.
 _STATISTIC = re.compile(
     r"((data|global|image|intensity)_?)?(min|max|minimum|maximum|mean|median|std|sum|range)(_?val(ue)?)?"
-    r"|(max|next)_?(id|label)|actual_range|drange|histogram|image_minmaxrange|checksum|md5|sha\d+"
+    r"|(max|next)_?(id|label)|actual_range|histogram|image_minmaxrange|checksum|md5|sha\d+"
     r"|shape|dtype|chunks|dimensions|size|width|height|(n|size_?)[xyz]"
 )
 _VOXEL_SIZE = re.compile(
@@ -35,7 +36,7 @@ _GRID = re.compile(
     r"|affine|[qs]form|pixdim|downsampling_?factors|bounding_?box|bbox|bounds|extent|roi|axes|axis_names"
 )
 _QUANTITY = re.compile(
-    r"units?|standard_name|(scl_|rescale_?)inter(cept)?|threshold|contrast_?limits|clim|v(min|max)"
+    r"units?|standard_name|(scl_|rescale_?)inter(cept)?|threshold|contrast_?limits|drange|clim|v(min|max)"
     r"|window_?(cent(er|re)|level|width)"
 )
 _STORED_VALUES = re.compile(r"valid_(range|min|max)|fill_?value|no_?data(_?value)?")
@@ -147,12 +148,13 @@ def attributes_for(volume: Volume, *, base64_fill: bool = False) -> tuple[dict[s
         attributes["description"] = volume.description
     if volume.scaling:
         attributes["scale_factor"], attributes["add_offset"] = map(float, volume.scaling)
-    if volume.fill is not None:
-        fill: Any = int(volume.fill) if volume.dtype.kind in "biu" else float(volume.fill)
+    fill: Any = _stored_number(volume.fill, volume.dtype)
+    if fill is not None:
+        kept.add(Fact.FILL_VALUE)
         if base64_fill and isinstance(fill, float):
             fill = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = fill
-    return attributes, frozenset({*kept, Fact.DESCRIPTION, Fact.FILL_VALUE})
+    return attributes, frozenset({*kept, Fact.DESCRIPTION})
 
 
 def value_now(volume: Volume, entry: Entry) -> Any:
@@ -183,7 +185,7 @@ def json_object(value: Any) -> dict[str, Any]:
     """A dict, which HDF5 holds as JSON text; empty if the value is neither."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return parsed if isinstance(parsed, dict) else {}
 
@@ -207,7 +209,7 @@ def _stored_number(value: Any, dtype: np.dtype) -> int | float | None:
             value = struct.unpack("<d", base64.b64decode(value))[0] if is_base64 else float(value)
         except (ValueError, struct.error):
             return None
-    if not isinstance(value, int | float):
+    if not isinstance(value, int | float | np.integer | np.floating):
         return None
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
@@ -326,6 +328,10 @@ def _with_grid(volume: Volume, key: str, grid: _Grid, rest: dict[str, Any]) -> V
                     return volume
                 keys = [each for each in keys if each != "offset"]
         geometry = geometry.with_placement(axis, new)
+    time = placed.axis("t")
+    if time is not None and len(grid.sizes) == volume.ndim and not geometry.placements[time].spacing:
+        start = grid.centres[time] if grid.centres else None
+        geometry = geometry.with_placement(time, Placement(grid.sizes[time], start))
     entry = _Convention(Fact.VOXEL_SIZE, key=key, unit=grid.unit, stated={each: rest[each] for each in keys})
     # `resolution` and `voxel_size` may share their unit and offset.
     for each in [key] if key == "resolution" and rest.get("voxel_size") == rest[key] else keys:

@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import h5py
+import nibabel as nib
 import numpy as np
 import pytest
 
@@ -11,6 +13,8 @@ from poolcli.errors import InputError
 from poolcli.formats import hdf5, registry
 from poolcli.formats.base import Target
 from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.volume import Channel
+from tests.command import invoke, report
 from tests.formats.harness import describe, read, write
 
 VALUES = np.arange(4 * 6 * 8, dtype="u2").reshape(4, 6, 8)
@@ -51,9 +55,8 @@ def halve(path, letters, name=None):
 @pytest.mark.parametrize(
     ("name", "pick", "axes"),
     [
-        ("sample_ovule.h5", "raw", ""),
+        ("sample_ovule.h5", "raw", "zyx"),
         ("multi-resolution-mri-stack.h5", None, "zyx"),
-        ("imaris_linked/image.ims", None, "zyx"),
         ("tooth.h5", None, "nyx"),
         ("chopper.nxs", None, ""),
         ("probabilities-from-ilastik.h5", None, "yxc"),
@@ -75,7 +78,7 @@ def test_public_files(corpus, name, pick, axes):
 
 
 def test_public_files_that_are_refused(corpus):
-    with pytest.raises(InputError, match=r"/label \(32x128x128\), /raw \(32x128x128\).*--dataset"):
+    with pytest.raises(InputError, match=r"/label .*, /raw .*--dataset"):
         read(corpus / "hdf5/sample_ovule.h5")
     for pick in (None, "/2d_contiguous_compound"):
         with pytest.raises(InputError, match="compound"):
@@ -89,7 +92,7 @@ def test_the_array_with_most_axes_is_taken(tmp_path):
         file["words"] = np.full((2, 2, 2, 2), b"a")
     assert read(tmp_path / "in.h5")[1].shape == VALUES.shape
     for pick, message in [
-        ("no", r"no dataset /no.*/plane \(6x8\)"),
+        ("no", r"no array '/no'.*/plane"),
         ("count", "single"),
         ("words", "numeric"),
     ]:
@@ -158,72 +161,23 @@ def test_nexus_signal_and_coordinates(tmp_path, legacy):
     assert origins(read(tmp_path / "out.h5")[0].volume) == [None, 2, 0.25]
 
 
-def test_bigdataviewer_levels_and_unsigned_values(tmp_path):
-    values = VALUES + 40000
-    with h5py.File(tmp_path / "in.h5", "w") as file:
-        file["s00/resolutions"] = [[1.0, 1, 1], [2, 2, 1]]
-        file["t00003/s00/0/cells"], file["t00003/s00/1/cells"] = (
-            values.view("i2"),
-            values[:, ::2, ::2].view("i2"),
-        )
-    source, found = read(tmp_path / "in.h5")
-    np.testing.assert_array_equal(found, values)
-    assert "XML" in source.warnings[0]
-    (tmp_path / "dataset.xml").write_text(
-        "<SpimData><ImageLoader><hdf5>in.h5</hdf5></ImageLoader><ViewSetup><id>0</id><voxelSize><unit>µm</unit>"
-        "<size>0.5 0.5 2</size></voxelSize></ViewSetup>"
-        "<ViewRegistration timepoint='3' setup='0'><ViewTransform>"
-        "<affine>1 0 0 20 0 1 0 0 0 0 4 0</affine></ViewTransform></ViewRegistration></SpimData>"
-    )
-    coarse = read(tmp_path / "in.h5", "t00003/s00/1/cells")[0].volume
-    assert (spacings(coarse), origins(coarse), coarse.geometry.unit) == ([2, 1, 1], [0, 0.25, 10.25], "um")
-    halve(tmp_path / "in.h5", "zyx")
-    source, found = read(tmp_path / "out.h5")
-    np.testing.assert_array_equal(found, values[::2, ::2, ::2])
-    assert spacings(source.volume) == [4, 1, 1]
-    with h5py.File(tmp_path / "in.h5", "a") as file:
-        file["s00"].attrs["dataType"] = "int16"
-    assert read(tmp_path / "in.h5")[1].dtype == "i2"
-
-
-@pytest.mark.parametrize("chunks", [None, (4, 8, 16)])
-def test_imaris_padding_is_cut_off(tmp_path, chunks):
-    def characters(**values):
-        return {key: np.frombuffer(str(value).encode(), "S1") for key, value in values.items()}
-
-    with h5py.File(tmp_path / "in.ims", "w") as file:
-        for level, time, values in [(0, 10, VALUES + 1), (0, 2, VALUES), (1, 2, VALUES[:, ::2, ::2])]:
-            group = file.create_group(f"DataSet/ResolutionLevel {level}/TimePoint {time}/Channel 0")
-            group.create_dataset("Data", data=np.pad(values, (0, 12)), chunks=chunks)
-            depth, height, width = values.shape
-            group.attrs.update(characters(ImageSizeX=width, ImageSizeY=height, ImageSizeZ=depth))
-        extents = characters(ExtMin0=10, ExtMax0=14, ExtMin1=0, ExtMax1=3, ExtMin2=-8, ExtMax2=0, Unit="nm")
-        file.create_group("DataSetInfo/Image").attrs.update(extents)
-    source, values = read(tmp_path / "in.ims")
-    np.testing.assert_array_equal(values, VALUES)
-    assert "2 time points or channels" in source.warnings[0]
-    assert (spacings(source.volume), origins(source.volume)) == ([2, 0.5, 0.5], [-7, 0.25, 10.25])
-    coarse = read(tmp_path / "in.ims", "DataSet/ResolutionLevel 1/TimePoint 2/Channel 0/Data")[0].volume
-    assert (spacings(coarse), origins(coarse), coarse.geometry.unit) == ([2, 1, 1], [-7, 0.5, 10.5], "nm")
-
-
 def test_true_attributes_are_kept_and_stale_ones_are_not(tmp_path):
     tags = {"axes": [{"key": key, "resolution": 3, "description": key} for key in "zyx"]}
     kept = {"stain": "DAPI µ", "gain": np.float32(2), "tags": ["a", "b"], "fixed": np.bytes_(b"\xb5m")}
-    stale = {"max": 191, "drange": [0, 191], "offset": [1, 2, 3], "resolution": [40, 4, 4]}
+    stale = {"max": 191, "origin": [1, 2, 3], "spacing": [40, 4, 4]}
     path = save(tmp_path / "in.h5", axistags=json.dumps(tags), **kept, **stale)
     with h5py.File(path, "a", libver="v108") as file:
         file.attrs.update(lab="B", pointer=file["data"].ref, nothing=h5py.Empty("f4"))
         file["data"].attrs.create("latin", b"\xb5m", dtype=h5py.string_dtype("ascii"))
     layout = halve(path, "zyx", "/other/name")
-    assert "offset" in layout.warnings[0]
+    assert "pointer" not in layout.kept
     with h5py.File(tmp_path / "out.h5") as file:
         attributes = file["other/name"].attrs
         assert dict(file.attrs) == {"lab": "B", "nothing": h5py.Empty("f4")}
         for key, value in kept.items():
             np.testing.assert_array_equal(attributes[key], value)
-        assert not {"max", "drange", "offset"} & set(attributes)
-        assert attributes["resolution"].tolist() == [80, 8, 8]
+        assert not {"max", "origin"} & set(attributes)
+        assert attributes["spacing"].tolist() == [80, 8, 8]
         assert [tag["resolution"] for tag in json.loads(attributes["axistags"])["axes"]] == [6, 6, 6]
 
 
@@ -253,3 +207,121 @@ def test_a_bare_affine_follows_the_array_order(tmp_path):
     with h5py.File(tmp_path / "out.h5") as file:
         np.testing.assert_allclose(file["data"].attrs["affine"], affine @ halving)
         assert "element_size_um" not in file["data"].attrs
+
+
+HALVE = ("avg", "--factor", 2)
+
+
+def test_cf_scaling_and_fill(tmp_path):
+    packed = {
+        "_FillValue": np.int16(-9999),
+        "scale_factor": np.float32(0.01),
+        "valid_range": np.int16([0, 500]),
+    }
+    path = save(tmp_path / "in.h5", np.int16([[100, 100], [100, -9999]]), **packed)
+    invoke(*HALVE, path, tmp_path / "out.nii")
+    assert nib.load(tmp_path / "out.nii").get_fdata().item() == pytest.approx(1.0)
+    assert not report(*HALVE, path, tmp_path / "out.h5")["warnings"]
+    assert (
+        "valid_range" in report(*HALVE, "--dtype", "float32", path, tmp_path / "float.h5")["metadata_dropped"]
+    )
+    with h5py.File(tmp_path / "out.h5") as file, h5py.File(tmp_path / "float.h5") as floats:
+        assert (file["data"].dtype, file["data"][0, 0], floats["data"][0, 0]) == ("i2", 100, 1)
+        for key, value in packed.items():
+            assert repr(file["data"].attrs[key]) == repr(value)
+        assert "scale_factor" not in floats["data"].attrs
+
+
+@pytest.mark.parametrize(
+    ("values", "attributes", "mean"),
+    [
+        (np.int16([[4, 8], [-1, -2]]), {"_FillValue": -1, "missing_value": -2}, 6),
+        (np.float32([[4, 8], [1e20, 1e20]]), {"missing_value": 1e20}, 6),
+        (np.int8([[126, -126], [-1, -1]]), {"_Unsigned": "true", "_FillValue": np.int8(-1)}, 128),
+    ],
+)
+def test_every_missing_value_is_skipped(tmp_path, values, attributes, mean):
+    invoke(*HALVE, save(tmp_path / "in.h5", values, **attributes), tmp_path / "out.npy")
+    assert np.load(tmp_path / "out.npy").item() == mean
+
+
+def test_volume_em_attributes(tmp_path):
+    path = save(tmp_path / "in.h5", resolution=[40, 4, 4], offset=[400, 40, 80])
+    for source, name in ((path, "once.h5"), (tmp_path / "once.h5", "twice.h5")):
+        assert not report("avg", "--factor", "z=1,y=2,x=2", source, tmp_path / name)["metadata_dropped"]
+    with h5py.File(tmp_path / "twice.h5") as file:
+        assert file["data"].attrs["resolution"].tolist() == [40, 16, 16]
+        assert file["data"].attrs["offset"].tolist() == [400, 40, 80]
+        assert file["data"].attrs["axis_origin"].tolist() == [420, 48, 88]
+        assert file["data"].attrs["element_size_um"].tolist() == [0.04, 0.016, 0.016]
+
+
+def test_the_ledger_lists_attributes_at_every_level_but_no_other_array(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["scan/data"], file["scan/notes"] = VALUES, [1, 2]
+        file.attrs.update(lab="B", description="whole file", stain="all")
+        file["scan"].attrs["operator"] = "C"
+        file["scan/data"].attrs.update(stain="DAPI", max=191, target="GFP", camera_offset=100)
+    names = {"lab", "/description", "/stain", "operator", "stain", "max", "target", "camera_offset"}
+    for output, dropped in [("out.npy", names), ("out.h5", {"max"}), ("moved.h5:/a", {"max", "operator"})]:
+        assert set(report(*HALVE, tmp_path / "in.h5", tmp_path / output)["metadata_dropped"]) == dropped
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert dict(file.attrs) == {"lab": "B", "description": "whole file", "stain": "all"}
+        assert dict(file["scan/data"].attrs) == {"stain": "DAPI", "target": "GFP", "camera_offset": 100}
+
+
+def test_nexus_metadata_beside_the_signal_is_listed(corpus, tmp_path):
+    dropped = report(*HALVE, corpus / "hdf5/chopper.nxs", tmp_path / "out.nxs")["metadata_dropped"]
+    assert {"/entry/instrument", "/entry/title", "/entry/data/polar_angle"} <= set(dropped)
+    assert all(name.startswith("/entry/") for name in dropped)
+    assert not report(*HALVE, tmp_path / "out.nxs", tmp_path / "again.nxs")["warnings"]
+
+
+def test_ordinary_files_draw_no_warning(corpus, tmp_path):
+    for name in ("probabilities-from-ilastik.h5", "sample_ovule.h5:/raw", "multi-resolution-mri-stack.h5"):
+        assert not report(*HALVE, corpus / "hdf5" / name, tmp_path / name.partition(":")[0])["warnings"]
+
+
+def test_dimension_scales(tmp_path):
+    scales = {
+        "time": ([0, 5, 10, 15], "s"),
+        "y": ([0, 1, 2, 4, 8, 9], "mm"),
+        "x": (np.arange(8) / 2 + 3, "mm"),
+    }
+    with h5py.File(save(tmp_path / "in.h5"), "a") as file:
+        for dimension, (name, (values, unit)) in zip(file["data"].dims, scales.items(), strict=True):
+            file[name] = values
+            file[name].attrs["units"] = unit
+            file[name].make_scale(name)
+            dimension.attach_scale(file[name])
+    assert report(*HALVE, tmp_path / "in.h5", tmp_path / "out.h5")["metadata_dropped"] == ["/y"]
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["data"].shape == (4, 3, 4)
+        np.testing.assert_array_equal(file["data"].attrs["axis_spacing"], [5, np.nan, 1])
+        np.testing.assert_array_equal(file["data"].attrs["axis_origin"], [0, np.nan, 3.25])
+
+
+def test_the_whole_model_reads_back(tmp_path):
+    channels = (Channel("a", "FF0000", (0, 9)), Channel("b"))
+    geometry = Geometry((Placement(2, 1), Placement(3, 4), Placement()), "mm", frame="LPS")
+    values = np.zeros((3, 4, 2), "i2")
+    volume = describe(values, "yxc", geometry=geometry, channels=channels, vector_frame="LPS", fill=-1)
+    assert write(tmp_path, "out.h5", values, volume).kept >= set(volume.metadata)
+    assert read(tmp_path / "out.h5")[0].volume == volume
+
+
+@pytest.mark.parametrize("name", ["small.mnc", "minc2_4d.mnc", "minc2_1_scale.mnc:/minc-2.0/image/0/image"])
+def test_minc2_is_refused_by_name(tmp_path, name):
+    path = Path(nib.__file__).parent / "tests/data" / name
+    assert "MINC2" in invoke(*HALVE, path, tmp_path / "out.nii", status=1).stderr
+
+
+def test_other_formats_are_refused_by_name(tmp_path):
+    with h5py.File(tmp_path / "itk.h5", "w") as file:
+        file["ITKVersion"], file["ITKImage/0/VoxelData"], file["ITKImage/0/Spacing"] = "5", VALUES, [1, 2, 3]
+    with pytest.raises(InputError, match=r"an ITK image.*--dataset /ITKImage/0/VoxelData"):
+        read(tmp_path / "itk.h5")
+    np.testing.assert_array_equal(read(tmp_path / "itk.h5", "/ITKImage/0/VoxelData")[1], VALUES)
+    (tmp_path / "old.hdf").write_bytes(b"\x0e\x03\x13\x01" + bytes(99))
+    with pytest.raises(InputError, match="HDF4"):
+        read(tmp_path / "old.hdf")

@@ -1,148 +1,168 @@
-"""HDF5: one dataset of a file, with the axes and calibration that its community's convention gives it."""
+"""HDF5: one array of a file, with the axes and calibration that its community's convention gives it."""
 
 from __future__ import annotations
 
 import contextlib
+import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import h5py
-import numpy as np
 
 from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import ArrayEntry, Layout, Sink, Source, Target
+from poolcli.formats.choice import SeveralArrays, no_such_array, sole_array
 from poolcli.formats.fitting import choose_compression
-from poolcli.formats.hdf5 import attributes, axes, filters, nexus, pyramids, tree
-from poolcli.formats.hdf5.attributes import Header
+from poolcli.formats.hdf5 import filters, metadata, pyramids, tree
 from poolcli.formats.hdf5.sink import DatasetPlan, choose_chunks, create_dataset_sink
 from poolcli.formats.hdf5.source import DatasetSource
-from poolcli.model.volume import Channel, Volume
+from poolcli.model.volume import Volume
+
+_HDF4_MAGIC = b"\x0e\x03\x13\x01"
+_NEXUS_GROUPS = ("NXentry", "NXsubentry", "NXdata")
+_MAX_NEXUS_DEPTH = 4
+# Formats whose axes or positions lie where they are not read, by the objects that mark them.
+_OTHER_FORMATS = {
+    ("ITKImage", "ITKVersion"): ("an ITK image", "SimpleITK, to .nrrd"),
+    ("VTKHDF",): ("a VTKHDF file", "ParaView"),
+    ("Data/Image", "Version", "Info"): ("a Velox EMD file", "RosettaSciIO"),
+    ("Experiments", "@file_format"): ("a HyperSpy file", "HyperSpy"),
+}
 
 
 def list_arrays(path: Path) -> list[ArrayEntry]:
-    with tree.open_file(path) as file:
-        return _survey(path, file)[0]
+    with tree.parsing(path), _open(path) as file:
+        return _survey(file)[0]
 
 
 def open_source(path: Path, pick: str | None) -> Source:
-    with contextlib.ExitStack() as on_failure:
-        file = on_failure.enter_context(tree.open_file(path))
-        name, warnings = _choose(path, file) if pick is None else (_absolute(pick), ())
-        *groups, dataset = _find(path, file, name)
-        header = Header(name, dataset.chunks, filters.pipeline_of(dataset))
-        volume = Volume.plain(dataset.shape, np.dtype(dataset.dtype.str))
-        level = pyramids.describe_level(path, file, name, volume)
-        if level is None:
-            level = pyramids.Level(_describe(path, groups, dataset, volume, header))
-        else:
-            level = level._replace(volume=replace(level.volume, native=header))
-        source = DatasetSource(path, file, name, dataset, level.volume)
-        source.files = tuple(dict.fromkeys([*source.files, *map(tree.file_of, groups), *level.files]))
-        source.warnings = warnings + level.warnings
+    with tree.parsing(path), contextlib.ExitStack() as on_failure:
+        file = on_failure.enter_context(_open(path))
+        name = None if pick is None else _absolute(pick)
+        source = pyramids.open_pyramid(path, file, name) or _open_dataset(
+            path, file, name or _choose(path, file)
+        )
         on_failure.pop_all()
     return source
+
+
+def _open(path: Path) -> h5py.File:
+    if _start_of(path).startswith(_HDF4_MAGIC):
+        raise InputError(
+            path, "it is an HDF4 file, which poolcli cannot read. Convert it with h4toh5convert."
+        )
+    file = tree.open_file(path)
+    if "minc-2.0" in file:
+        file.close()
+        raise InputError(
+            path,
+            "it is a MINC2 file, whose slices are each scaled in a way that poolcli does not read. "
+            "Convert it to .nii with mnc2nii, or with nibabel's nib-convert.",
+        )
+    return file
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(16)
 
 
 def _absolute(name: str) -> str:
     return "/" + "/".join(part for part in name.split("/") if part not in ("", "."))
 
 
-def _survey(path: Path, file: h5py.File) -> tuple[list[ArrayEntry], list[InputError]]:
+def _survey(file: h5py.File) -> tuple[list[ArrayEntry], list[InputError]]:
     """The numeric arrays, and the links that lead nowhere."""
     entries, broken = [], []
     for name, item in tree.walk(file):
-        if isinstance(item, str):
-            broken.append(tree.broken_link(path, name, item))
+        if isinstance(item, InputError):
+            broken.append(item)
         elif tree.is_numeric(item):
             entries.append(ArrayEntry(name, item.shape, item.dtype.name))
     return entries, broken
 
 
-def _choose(path: Path, file: h5py.File) -> tuple[str, tuple[str, ...]]:
-    if levels := pyramids.finest_levels(path, file):
-        warning = (
-            f"The input has {len(levels)} time points or channels, and only {levels[0]} is read. "
-            "Choose another with --dataset."
-        )
-        return levels[0], (warning,) * (len(levels) > 1)
-    signals = nexus.signals(path, file)
-    if len(signals) == 1:
-        return signals[0], ()
-    offered = [(name, (tree.trail(path, file, name) or [None])[-1]) for name in signals]
+def _choose(path: Path, file: h5py.File) -> str:
+    signals = list(_signals(path, file, "")) or ["/exchange/data"]
+    found = {name: tree.find(file, name) for name in signals}
     entries = [
-        ArrayEntry(name, item.shape, item.dtype.name)
-        for name, item in offered
-        if isinstance(item, h5py.Dataset) and tree.is_numeric(item)
+        ArrayEntry(name, item.shape, item.dtype.name) for name, item in found.items() if tree.is_numeric(item)
     ]
     if not entries:
-        entries, broken = _survey(path, file)
+        entries, broken = _survey(file)
         if broken:
             raise broken[0]  # It may have led to the very array that is wanted.
     if not entries:
         raise InputError(
             path, "it holds no numeric array; compound and text types cannot be pooled. Save a plain array."
         )
-    entries.sort(key=lambda entry: -len(entry.shape))
-    if len(entries) > 1 and len(entries[0].shape) == len(entries[1].shape):
-        raise InputError(
-            path, f"it holds several arrays: {tree.listing(entries)}. Choose one with --dataset."
-        )
-    return entries[0].name, ()
+    for marks, (kind, tool) in _OTHER_FORMATS.items():
+        if all(
+            mark[1:] in file.attrs if mark[0] == "@" else tree.find(file, mark) is not None for mark in marks
+        ):
+            largest = max(entries, key=lambda entry: len(entry.shape))
+            raise SeveralArrays(
+                path,
+                f"it is {kind}, whose axes and positions poolcli does not read. Convert it with {tool}, "
+                f"or pool its bare array with --dataset {shlex.quote(largest.name)}.",
+            )
+    return sole_array(path, entries).name
 
 
-def _find(path: Path, file: h5py.File, name: str) -> list[h5py.HLObject]:
-    items = tree.trail(path, file, name)
-    if items is None or not isinstance(items[-1], h5py.Dataset):
-        entries = _survey(path, file)[0]
-        advice = f"Choose one of {tree.listing(entries)}." if entries else "It holds no numeric array."
-        raise InputError(path, f"it has no dataset {name}. {advice}")
-    dtype = tree.dtype_of(items[-1])
+def _signals(path: Path, group: h5py.Group, name: str) -> Iterator[str]:
+    """The datasets that NeXus offers as the main one, at or under the group called `name`."""
+    if not isinstance(group, h5py.Group) or name.count("/") > _MAX_NEXUS_DEPTH:
+        return
+    attributes = tree.read_attributes(path, group)
+    kind, signal, default = (tree.text(attributes.get(key)) for key in ("NX_class", "signal", "default"))
+    keys = tree.members(group)
+    if signal in keys:
+        yield f"{name}/{signal}"
+    elif default in keys and kind != "NXdata":
+        yield from _signals(path, tree.find(group, default), f"{name}/{default}")
+    elif not name or kind in _NEXUS_GROUPS:
+        for key in keys:
+            with contextlib.suppress(tree.BrokenLink):
+                child = tree.find(group, key)
+                if kind == "NXdata" and isinstance(child, h5py.Dataset):
+                    # Before 2014 the dataset itself was marked.
+                    mark = tree.read_attributes(path, child).get("signal")
+                    if tree.text(mark) == "1" or tree.numbers(mark).tolist() == [1]:
+                        yield f"{name}/{key}"
+                elif isinstance(child, h5py.Group) and (
+                    tree.text(tree.read_attributes(path, child).get("NX_class")) in _NEXUS_GROUPS
+                ):
+                    yield from _signals(path, child, f"{name}/{key}")
+
+
+def _open_dataset(path: Path, file: h5py.File, name: str) -> Source:
+    files: list[Path] = []
+    dataset = tree.find(file, name, files)
+    if not isinstance(dataset, h5py.Dataset):
+        raise no_such_array(path, name, _survey(file)[0])
+    dtype = tree.dtype_of(dataset)
     if dtype.kind not in "biufc":
         kind = "a compound type" if dtype.names else "a type that is not numeric"
         raise InputError(
             path, f"{name} has {kind}, which cannot be pooled. Save it as a plain numeric array."
         )
-    if not tree.is_numeric(items[-1]):
+    if not tree.is_numeric(dataset):
         raise InputError(path, f"{name} is empty or a single value. Choose an array with --dataset.")
-    return items
-
-
-def _describe(
-    path: Path, groups: list[h5py.Group], dataset: h5py.Dataset, volume: Volume, header: Header
-) -> Volume:
-    own = tree.read_attributes(path, dataset)
-    inherited = tuple(tree.read_attributes(path, group) for group in groups)
-    leaf = header.name.rpartition("/")[2]
-    referenced = nexus.group_axis_names(inherited[-1], leaf, volume.ndim)
-    names = axes.axis_names(own, volume.ndim) or referenced
-    volume = axes.with_letters(volume, names)
-    is_colour_image = tree.text(own.get("IMAGE_SUBCLASS")) == "IMAGE_TRUECOLOR" and volume.ndim == 3
-    if is_colour_image and not names:
-        volume = replace(
-            volume, axes="cyx" if tree.text(own.get("INTERLACE_MODE")) == "INTERLACE_PLANE" else "yxc"
-        )
-    volume = axes.with_geometry(
-        volume, own, nexus.coordinates(path, groups[-1], referenced or names, volume.shape)
-    )
-    channel = volume.axis("c")
-    channels = 0 if channel is None else volume.shape[channel]
-    channel_names = tuple(tree.texts(own.get("channel_names")))
-    return replace(
-        volume,
-        labels="holds_labels" in own
-        or h5py.check_enum_dtype(dataset.dtype) is not None
-        or tree.text(own.get("IMAGE_SUBCLASS")) == "IMAGE_INDEXED",
-        colour=channels in (3, 4) and (is_colour_image or "rgb" in own),
-        channels=tuple(map(Channel, channel_names)) if len(channel_names) == channels else (),
-        description=tree.text(own.get("description")),
-        native=replace(
-            header, attributes=own, group_attributes=inherited, axis_names=names, letters=volume.axes
-        ),
-    )
+    volume, also_missing = metadata.describe(path, file, name, dataset, files)
+    source = DatasetSource(path, file, name, dataset, volume, also_missing)
+    source.files = tuple(dict.fromkeys([*source.files, *files]))
+    return source
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
-    header = volume.native if isinstance(volume.native, Header) else None
+    if target.suffix == ".ims":
+        raise OutputError(
+            target.path,
+            "poolcli does not write Imaris files. Name the output .ome.tif or .h5; "
+            "Imaris File Converter turns an .ome.tif into an .ims.",
+        )
+    header = volume.native if isinstance(volume.native, metadata.Header) else metadata.Header()
     shown = tuple(range(volume.ndim))
     volume = replace(volume, order=shown, dtype=volume.dtype.newbyteorder("="), native=None)
     name = _absolute(target.name or "data")
@@ -151,24 +171,12 @@ def plan_output(volume: Volume, target: Target) -> Layout:
             target.path, f"{target.name!r} is no name for a dataset. Try {target.path.name}:/data."
         )
     codec = choose_compression(target, ("gzip", "zstd"))
-    inherited = header.pipeline if header else ()
-    pipeline = filters.output_pipeline(codec, inherited, volume.dtype.itemsize, shuffle=True)
-    dropped: list[str] = []
-    plan = DatasetPlan(
-        name,
-        volume.shape,
-        volume.dtype,
-        choose_chunks(volume, target, header.chunks if header else None, needed=bool(pipeline)),
-        pipeline,
-        attributes.dataset_attributes(volume, header, dropped),
-        attributes.group_attributes(volume, header, name, dropped),
-    )
-    warnings = []
-    if dropped:
-        warnings.append(f"These attributes describe the input's grid and are left out: {', '.join(dropped)}.")
-    if target.shards is not None:
-        warnings.append("An HDF5 file has no shards, so --shards has no effect.")
-    return Layout(volume, shown, (target.path.name,), plan.access, codec is not None, tuple(warnings), plan)
+    pipeline = filters.output_pipeline(codec, header.pipeline, volume.dtype.itemsize, shuffle=True)
+    attributes, kept = metadata.output_attributes(volume, header, name)
+    chunks = choose_chunks(volume, target, header.chunks, needed=bool(pipeline))
+    plan = DatasetPlan(name, volume.shape, volume.dtype, chunks, pipeline, attributes.pop(name), attributes)
+    warnings = ("An HDF5 file has no shards, so --shards has no effect.",) * (target.shards is not None)
+    return Layout(volume, shown, (target.path.name,), plan.access, codec is not None, warnings, plan, kept)
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
@@ -176,7 +184,23 @@ def create_sink(layout: Layout, path: Path) -> Sink:
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
-    # Whatever its name, the old file may be either HDF5 or MATLAB, and that module knows both.
-    from poolcli.formats.mat import refuse_other_arrays
-
-    refuse_other_arrays(path, layout.details.name)
+    if path.is_dir():
+        raise OutputError(path, "it is a folder, which --force never removes. Choose another name.")
+    if not path.is_file():
+        return
+    try:
+        is_mat_file = _start_of(path).startswith(b"MATLAB 5.0")
+        others = ["those of a MAT-file"] if is_mat_file else tree.other_arrays(path, layout.details.name)
+    except (InputError, OSError) as error:
+        raise OutputError(
+            path,
+            "it is damaged or in use, so --force cannot tell whether it holds other arrays. "
+            "Remove it yourself, or choose another name.",
+        ) from error
+    if others:
+        listing = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
+        raise OutputError(
+            path,
+            f"it holds other arrays ({listing}), which --force never removes. "
+            "Choose another name, or remove the file yourself.",
+        )

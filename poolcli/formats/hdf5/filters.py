@@ -28,6 +28,12 @@ _CODEC_NAMES = {
 }
 _ISAL_LEVEL = 1
 _ZSTD_LEVEL = 3
+CHUNKS_PER_CALL = 512
+"""The library spends kilobytes on each chunk of a selection, however small the chunks are."""
+
+
+class BadChunk(Exception):
+    """A chunk's stored bytes cannot be decoded."""
 
 
 class Filter(NamedTuple):
@@ -105,16 +111,19 @@ def decode(data: np.ndarray, pipeline: Pipeline, skipped: int, out: np.ndarray) 
             continue
         room = np.empty(most_stored_bytes(out.size), np.uint8) if steps else out
         if step.id == SHUFFLE:
-            if data.size > room.size:
-                raise ValueError("it is too long")
+            if data.size > room.size or not (step.values and step.values[0]):
+                raise BadChunk("it cannot be unshuffled")
             data = _unshuffle(data, step.values[0], room[: data.size])
         else:
             inflate = imagecodecs.deflate_decode if step.id == DEFLATE else imagecodecs.zstd_decode
-            data = room[: len(inflate(data, out=room))]
+            try:
+                data = room[: len(inflate(data, out=room))]
+            except (RuntimeError, ValueError) as error:
+                raise BadChunk(str(error)) from error
         if room is out and data.size == out.size:
             return out
     if data.size != out.size:
-        raise ValueError(f"it holds {data.size:,} bytes, not {out.size:,}")
+        raise BadChunk(f"it holds {data.size:,} bytes, not {out.size:,}")
     return data
 
 
@@ -140,7 +149,7 @@ def _without_checksum(data: np.ndarray) -> np.ndarray:
     found = imagecodecs.h5checksum_fletcher32(data[:-4]).to_bytes(4, "little") if data.size > 4 else b"    "
     # Before 1.6.3 the library swapped the bytes of each half.
     if stated not in (found, bytes((found[1], found[0], found[3], found[2]))):
-        raise ValueError("its checksum is wrong")
+        raise BadChunk("its checksum is wrong")
     return data[:-4]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ import numpy as np
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Sink, Target
-from poolcli.formats.hdf5 import filters, grid
+from poolcli.formats.hdf5 import filters
 from poolcli.formats.hdf5.tree import Attributes
 from poolcli.formats.raw import RawSink
 from poolcli.model.access import Access
+from poolcli.model.grid import chunk_batches, chunks_in
 from poolcli.model.volume import Region, Shape, Volume
 from poolcli.storage.local import write_at
 
@@ -100,13 +100,14 @@ class _Shield(io.FileIO):
     failure: BaseException | None = None
 
     def write(self, data: Any) -> int:
+        start = self.tell()
         if self.failure is None:
             try:
-                write_at(self.fileno(), data, self.tell())
+                write_at(self.fileno(), data, start)
             except BaseException as error:
                 # Its traceback would keep a view of the library's buffer alive.
                 self.failure = error.with_traceback(None)
-        self.seek(len(data), os.SEEK_CUR)
+        self.seek(start + len(data))
         return len(data)
 
     def truncate(self, size: int | None = None) -> int:
@@ -149,7 +150,7 @@ class _Writer:
         self._shield.close()
 
     def close(self) -> None:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(OSError, RuntimeError, ValueError):
             self._close_library()
         with contextlib.suppress(OSError):
             self._shield.close()
@@ -215,7 +216,7 @@ class _DirectSink(_ChunkedSink):
         chunk = np.empty(self._chunks, block.dtype)
         chunk_bytes = chunk.reshape(-1).view(np.uint8)
         encoded = []
-        for corner, in_chunk, in_block in grid.pieces(region, self._chunks):
+        for corner, in_chunk, in_block in chunks_in(region, self._chunks):
             part = block[in_block]
             if part.shape != self._chunks:
                 chunk_bytes.fill(0)
@@ -238,6 +239,6 @@ class _LibrarySink(_ChunkedSink):
 
     def store(self, encoded: tuple[Region, np.ndarray]) -> None:
         region, block = encoded
-        for in_dataset, in_block in grid.batches(region, self._chunks):
+        for in_dataset, in_block in chunk_batches(region, self._chunks, filters.CHUNKS_PER_CALL):
             self._writer.dataset.write_direct(block, in_block, in_dataset)
             self._writer.check()

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
 
-from poolcli.errors import InputError
+from poolcli.errors import InputError, damaged
 from poolcli.formats.base import Source
-from poolcli.formats.hdf5 import elsewhere, filters, grid, tree
+from poolcli.formats.hdf5 import filters, tree
 from poolcli.formats.raw import RawSource, byte_view, runs, truncated
 from poolcli.model.access import Access
+from poolcli.model.grid import chunk_batches, chunks_in
 from poolcli.model.units import format_bytes
 from poolcli.model.volume import Region, Shape, Volume
 
@@ -22,18 +26,37 @@ _LEAST_UNFILTERED_BYTES = 4096
 _MOST_UNFILTERED_BYTES = 8 * 2**20
 _HOLLOW_BYTES = 10**12
 _HOLLOW_RATIO = 10**5
+_MAX_NESTING = 8
+_SPARE_DESCRIPTORS = 64
+
+
+class _Segment(NamedTuple):
+    """A run of an externally stored dataset's bytes."""
+
+    path: Path
+    offset: int
+    length: int
 
 
 class DatasetSource(Source):
     """Reads `dataset` as `volume`, whose type has the same size and whose shape may leave padding out.
 
-    It closes `file` when it is closed.
+    It closes `file` when it is closed. The values `also_missing` are read as the volume's fill.
     """
 
-    def __init__(self, path: Path, file: h5py.File, name: str, dataset: h5py.Dataset, volume: Volume) -> None:
+    def __init__(
+        self,
+        path: Path,
+        file: h5py.File | None,
+        name: str,
+        dataset: h5py.Dataset,
+        volume: Volume,
+        also_missing: Sequence[float] = (),
+    ) -> None:
         self.volume = volume
         self.name = name
         self._path = path
+        self._also_missing = also_missing
         self._file = file
         self._dataset = dataset
         self._shape: Shape = dataset.shape
@@ -60,8 +83,14 @@ class DatasetSource(Source):
                 self._open_contiguous(holder, as_stored)
 
     def _open_virtual(self, name: str) -> None:
-        files, chunks = elsewhere.virtual_sources(self._path, name, self._dataset)
-        self.files = tuple(dict.fromkeys(self.files + files))
+        files, chunks = _virtual_sources(self._path, name, self._dataset)
+        self.files = tuple(dict.fromkeys([*self.files, *files]))
+        if hasattr(os, "sysconf") and 0 < os.sysconf("SC_OPEN_MAX") < len(self.files) + _SPARE_DESCRIPTORS:
+            raise InputError(
+                self._path,
+                f"{name} is built from {len(self.files)} files, more than may be open at once. "
+                "Raise the limit with ulimit -n.",
+            )
         if chunks:
             ndim = len(self._shape)
             self._chunks = tuple(map(min, ((1,) * ndim + chunks)[-ndim:], self._shape))
@@ -72,7 +101,7 @@ class DatasetSource(Source):
             raise InputError(
                 self._path, f"{name} has a packed type in external files. Copy it with h5repack."
             )
-        self._segments = elsewhere.external_segments(self._path, name, self._dataset)
+        self._segments = _external_segments(self._path, name, self._dataset)
         self.files = tuple(dict.fromkeys([*self.files, *(segment.path for segment in self._segments)]))
         self._read = self._read_external
 
@@ -112,13 +141,17 @@ class DatasetSource(Source):
                 f"{self.name} claims {format_bytes(self.volume.nbytes)}, but the file stores almost none of "
                 "it. Check that it was written completely.",
             )
-        self._read(region, out.view(self._dtype))
+        with tree.parsing(self._path):
+            self._read(region, out.view(self._dtype))
+        for value in self._also_missing:
+            out[out == value] = self.volume.fill
 
     def close(self) -> None:
         if self._raw is not None:
             self._raw.close()
         self._dataset.id.close()
-        self._file.close()
+        if self._file is not None:
+            self._file.close()
 
     @functools.cached_property
     def _fill(self) -> np.ndarray:
@@ -136,7 +169,7 @@ class DatasetSource(Source):
     def _read_through_library(self, region: Region, out: np.ndarray) -> None:
         # The library leaves unwritten voxels untouched if the file says never to fill.
         out[...] = self._fill[0]
-        for in_dataset, in_out in grid.batches(region, self._chunks):
+        for in_dataset, in_out in chunk_batches(region, self._chunks, filters.CHUNKS_PER_CALL):
             self._dataset.read_direct(out, in_dataset, in_out)
 
     def _read_external(self, region: Region, out: np.ndarray) -> None:
@@ -165,7 +198,7 @@ class DatasetSource(Source):
         chunk = out if in_place else np.empty(self._chunks, self._dtype)
         chunk_bytes = chunk.reshape(-1).view(np.uint8)
         stored = np.empty(filters.most_stored_bytes(chunk.nbytes), np.uint8)
-        for corner, in_chunk, in_out in grid.pieces(region, self._chunks):
+        for corner, in_chunk, in_out in chunks_in(region, self._chunks):
             decoded = self._decode(corner, stored, chunk_bytes)
             if decoded is None:
                 out[in_out] = self._read_unusual_chunk(corner, in_chunk)
@@ -187,7 +220,7 @@ class DatasetSource(Source):
             return None  # A writer may leave edge chunks unfiltered, and the mask does not say so.
         try:
             return filters.decode(stored[: len(data)], self._pipeline, skipped, out)
-        except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
+        except filters.BadChunk as error:
             raise self._damaged(corner, str(error)) from error
 
     def _overhangs(self, corner: Shape) -> bool:
@@ -208,3 +241,93 @@ class DatasetSource(Source):
         return InputError(
             self._path, f"the chunk of {self.name} at {corner} is damaged ({cause}). Copy or export it again."
         )
+
+
+def _external_segments(path: Path, name: str, dataset: h5py.Dataset) -> list[_Segment]:
+    segments = []
+    remaining = dataset.nbytes
+    for stated, offset, length in dataset.external or ():
+        length = min(length, remaining)
+        if length:
+            found = _locate(path, name, dataset, os.fsdecode(stated), "HDF5_EXTFILE_PREFIX")
+            if offset < 0:
+                raise damaged(path, f"{name} starts at byte {offset} of {found}")
+            if found.stat().st_size < offset + length:
+                raise truncated(found, f"{path.name} expects {offset + length:,} bytes in it")
+            segments.append(_Segment(found, offset, length))
+            remaining -= length
+    if remaining:
+        raise truncated(path, f"the external storage of {name} is smaller than its shape")
+    return segments
+
+
+def _virtual_sources(
+    path: Path, name: str, dataset: h5py.Dataset, depth: int = 0
+) -> tuple[list[Path], Shape | None]:
+    """The files of a virtual dataset, and their largest chunks.
+
+    The library reads a missing source as fill values, so each is checked here.
+    """
+    if depth > _MAX_NESTING:
+        raise InputError(path, f"the virtual dataset {name} is built from itself. Export it again.")
+    properties = dataset.id.get_create_plist()
+    files: list[Path] = []
+    chunks: list[Shape | None] = []
+    for index in range(properties.get_virtual_count()):
+        stated, source_name = properties.get_virtual_filename(index), properties.get_virtual_dsetname(index)
+        if "%b" in (stated + source_name).replace("%%", ""):
+            raise InputError(
+                path,
+                f"{name} finds its sources by a pattern, so a missing one cannot be noticed. "
+                "Copy it to a plain dataset with h5repack.",
+            )
+        stated, source_name = stated.replace("%%", "%"), source_name.replace("%%", "%")
+        found = (
+            tree.file_of(dataset)
+            if stated == "."
+            else _locate(path, name, dataset, stated, "HDF5_VDS_PREFIX")
+        )
+        files.append(found)
+        with tree.open_file(found) as file:
+            source = tree.find(file, source_name, files)
+            if not isinstance(source, h5py.Dataset) or not _covers(source, properties, index):
+                raise InputError(
+                    path,
+                    f"{name} takes voxels from {source_name} in {found}, which is missing or too small. "
+                    "Restore that dataset.",
+                )
+            filters.require_filters(found, source_name, filters.pipeline_of(source))
+            chunks.append(source.chunks)
+            if source.is_virtual:
+                nested, chunks[-1] = _virtual_sources(found, source_name, source, depth + 1)
+                files += nested
+            elif source.external:
+                files += [part.path for part in _external_segments(found, source_name, source)]
+                # The library reads these itself, and looks for them in the working folder.
+                files += filter(Path.is_file, (Path(os.fsdecode(part[0])) for part in source.external))
+    return files, max(filter(None, chunks), key=math.prod, default=None)
+
+
+def _covers(source: h5py.Dataset, properties: h5py.h5p.PropDCID, index: int) -> bool:
+    wanted = properties.get_virtual_srcspace(index)
+    kind = wanted.get_select_type()
+    if kind == h5py.h5s.SEL_ALL:
+        return bool(source.size == properties.get_virtual_vspace(index).get_select_npoints())
+    if kind == h5py.h5s.SEL_NONE:
+        return True
+    if wanted.is_regular_hyperslab() and any(
+        h5py.h5s.UNLIMITED in counts for counts in wanted.get_regular_hyperslab()
+    ):
+        return True
+    _, last = wanted.get_select_bounds()
+    return len(last) == source.ndim and all(
+        at < length for at, length in zip(last, source.shape, strict=True)
+    )
+
+
+def _locate(path: Path, name: str, dataset: h5py.Dataset, stated: str, prefix_variable: str) -> Path:
+    if found := tree.locate(tree.file_of(dataset), stated, prefix_variable):
+        return found
+    raise InputError(
+        path, f"{name} takes its voxels from {stated}, which is missing. Put that file beside this one."
+    )

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,21 +14,44 @@ from typing import Any
 import h5py
 import numpy as np
 
-from poolcli.errors import InputError
-from poolcli.formats.base import MAX_METADATA_BYTES, ArrayEntry
-from poolcli.formats.hdf5 import heap
+from poolcli.errors import InputError, damaged, one_line
+from poolcli.formats.base import MAX_METADATA_BYTES
 from poolcli.formats.streams import refuse_compressed
+
+log = logging.getLogger(__name__)
 
 Attributes = dict[str, Any]
 
-_MOST_LISTED = 12
+_LIBRARY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, OverflowError, MemoryError)
+_MOST_LINKS = 16
+_MOST_ATTRIBUTE_VALUES = 2**20
+
+
+class BrokenLink(InputError):
+    """A soft or external link leads nowhere."""
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Call the file damaged if h5py rejects it.
+
+    h5py parses on every access and raises built-in types, so its errors are told from ours by their origin.
+    """
+    try:
+        yield
+    except _LIBRARY_ERRORS as error:
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not any(name.startswith("h5py.") for name in modules) or getattr(error, "errno", None):
+            raise
+        raise damaged(path, one_line(str(error)) or type(error).__name__) from error
 
 
 def open_file(path: Path) -> h5py.File:
     refuse_compressed(path, "an HDF5 file")
     try:
-        # Blocks follow the chunks, so a chunk cache would only hold memory.
-        return h5py.File(path, "r", rdcc_nbytes=0)
+        with parsing(path):
+            # Blocks follow the chunks, so a chunk cache would only hold memory.
+            return h5py.File(path, "r", rdcc_nbytes=0)
     except BlockingIOError as error:
         raise InputError(path, "another program is writing it. Close it there and try again.") from error
 
@@ -35,31 +61,64 @@ def file_of(item: h5py.HLObject) -> Path:
     return Path(os.fsdecode(h5py.h5f.get_name(item.id)))
 
 
-def trail(path: Path, file: h5py.File, name: str) -> list[h5py.HLObject] | None:
-    """The root and each object on the way to `name`. None if there is none; an error if a link is broken."""
-    items = [file["/"]]
-    parts = [part for part in name.split("/") if part]
-    for depth, part in enumerate(parts, 1):
-        group = items[-1]
-        if not isinstance(group, h5py.Group) or not group.id.links.exists(_encoded(part)):
-            return None
-        item = _follow(group, _encoded(part))
-        if isinstance(item, str):
-            raise broken_link(path, "/" + "/".join(parts[:depth]), item)
-        items.append(item)
-    return items
+def locate(holder: Path, stated: str, prefix_variable: str) -> Path | None:
+    """The file that `holder` names, looked for in the library's order."""
+    named = Path(stated)
+    relative = Path(named.name) if named.is_absolute() else named
+    prefixes = os.environ.get(prefix_variable, "").replace("${ORIGIN}", str(holder.parent)).split(os.pathsep)
+    folders = [*map(Path, filter(None, prefixes)), holder.parent, Path(), holder.resolve().parent]
+    candidates = [named] * named.is_absolute() + [folder / relative for folder in folders]
+    return next(filter(os.path.isfile, candidates), None)
 
 
-def broken_link(path: Path, name: str, target: str) -> InputError:
-    return InputError(
-        path,
-        f"{name} is a link to {target}, which is missing or unreadable. "
-        "Restore it, or choose another array with --dataset.",
-    )
+def find(start: h5py.Group, name: str, files: list[Path] | None = None, hops: int = 0) -> Any:
+    """The object called `name`, or None. `files` gains each file that a link on the way leads through."""
+    item = start["/"] if name.startswith("/") else start
+    for part in name.split("/"):
+        if part not in ("", "."):
+            key = _encoded(part)
+            if not isinstance(item, h5py.Group) or not item.id.links.exists(key):
+                return None
+            item = _follow(item, key, [] if files is None else files, hops)
+    return item
 
 
-def walk(file: h5py.File, *, follow_links: bool = True) -> Iterator[tuple[str, h5py.Dataset | str]]:
-    """Each dataset once, by a name without links if it has one. A link not followed gives its target."""
+def _follow(group: h5py.Group, key: bytes, files: list[Path], hops: int) -> h5py.HLObject:
+    """Links are followed here, since the library does not tell which files it opens on the way."""
+    kind = group.id.links.get_info(key).type
+    if kind == h5py.h5l.TYPE_HARD:
+        return group[key]
+    item = None
+    if hops < _MOST_LINKS and kind == h5py.h5l.TYPE_SOFT:
+        item = find(group, _name(group.id.links.get_val(key)), files, hops + 1)
+    elif hops < _MOST_LINKS:
+        stated, inner = group.id.links.get_val(key)
+        other = locate(file_of(group), os.fsdecode(stated), "HDF5_EXT_PREFIX")
+        if other:
+            files.append(other)
+            try:
+                item = find(open_file(other), _name(inner), files, hops + 1)
+            except (InputError, PermissionError) as error:
+                log.info("A link cannot be followed: %s", error)
+    if item is None:
+        raise BrokenLink(
+            file_of(group),
+            f"{_name(key)} is a link to {_link_target(group, key)}, which is missing or unreadable. "
+            "Restore it, or choose another array with --dataset.",
+        )
+    return item
+
+
+def members(group: Any) -> list[str]:
+    """The names in a group, with no link followed; empty for anything else."""
+    return [_name(key) for key in group.id] if isinstance(group, h5py.Group) else []
+
+
+def walk(file: h5py.File, *, follow_links: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each dataset once, by a name without links if it has one.
+
+    A link that is not followed gives its target as text, and one that cannot be gives a BrokenLink.
+    """
     seen = {_identity(file["/"])}
     pending = deque(("", file["/"], key) for key in file["/"].id)
     links: deque[tuple[str, h5py.Group, bytes]] = deque()
@@ -69,11 +128,16 @@ def walk(file: h5py.File, *, follow_links: bool = True) -> Iterator[tuple[str, h
         if not deferred and group.id.links.get_info(key).type != h5py.h5l.TYPE_HARD:
             links.append((prefix, group, key))
             continue
-        name = f"{prefix}/{os.fsdecode(key)}"
-        item = _link_target(group, key) if deferred and not follow_links else _follow(group, key)
-        if isinstance(item, str):
-            yield name, item
-        elif (identity := _identity(item)) not in seen:
+        name = f"{prefix}/{_name(key)}"
+        if deferred and not follow_links:
+            yield name, _link_target(group, key)
+            continue
+        try:
+            item = _follow(group, key, [], 0)
+        except BrokenLink as error:
+            yield name, error
+            continue
+        if (identity := _identity(item)) not in seen:
             seen.add(identity)
             if isinstance(item, h5py.Dataset):
                 yield name, item
@@ -81,22 +145,30 @@ def walk(file: h5py.File, *, follow_links: bool = True) -> Iterator[tuple[str, h
                 pending.extendleft((name, item, key) for key in reversed(list(item.id)))
 
 
+def other_arrays(path: Path, name: str) -> list[str]:
+    """What an existing file would lose besides the dataset `name`."""
+    with parsing(path):
+        if not h5py.is_hdf5(path):
+            return []
+        with open_file(path) as file:
+            return [
+                found
+                for found, item in walk(file, follow_links=False)
+                if found.strip("/") != name.strip("/") and not (isinstance(item, str) and item == name)
+            ]
+
+
 def _encoded(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
 
 
-def _follow(group: h5py.Group, key: bytes) -> h5py.HLObject | str:
-    try:
-        return group[key]
-    except (KeyError, OSError, RuntimeError):
-        if group.id.links.get_info(key).type == h5py.h5l.TYPE_HARD:
-            raise
-        return _link_target(group, key)
+def _name(key: bytes) -> str:
+    return key.decode("utf-8", "surrogateescape")
 
 
 def _link_target(group: h5py.Group, key: bytes) -> str:
     target = group.id.links.get_val(key)
-    return ":".join(map(os.fsdecode, target if isinstance(target, tuple) else [target]))
+    return ":".join(map(_name, target if isinstance(target, tuple) else [target]))
 
 
 def _identity(item: h5py.HLObject) -> tuple[int, int, object]:
@@ -105,56 +177,66 @@ def _identity(item: h5py.HLObject) -> tuple[int, int, object]:
     return status.st_dev, status.st_ino, h5py.h5g.get_objinfo(item.id).objno
 
 
-def dtype_of(dataset: h5py.Dataset) -> np.dtype:
-    """The dataset's type; opaque bytes if NumPy has none like it."""
+def dtype_of(item: h5py.Dataset | h5py.h5a.AttrID) -> np.dtype:
+    """The type of a dataset or attribute; opaque bytes if NumPy has none like it."""
     try:
-        return np.dtype(dataset.dtype)
+        return np.dtype(item.dtype)
     except (TypeError, ValueError):
         return np.dtype("V")
 
 
-def is_numeric(dataset: h5py.Dataset) -> bool:
-    return dtype_of(dataset).kind in "biufc" and bool(dataset.shape) and min(dataset.shape) > 0
+def is_numeric(item: Any) -> bool:
+    """Whether it is a dataset that can be pooled."""
+    is_dataset = isinstance(item, h5py.Dataset)
+    return is_dataset and dtype_of(item).kind in "biufc" and bool(item.shape) and min(item.shape) > 0
 
 
-def listing(entries: list[ArrayEntry]) -> str:
-    shown = [f"{entry.name} ({'x'.join(map(str, entry.shape))})" for entry in entries[:_MOST_LISTED]]
-    more = len(entries) - len(shown)
-    return ", ".join(shown) + (f" and {more} more (see poolcli info)" if more else "")
-
-
-def read_attributes(path: Path, item: h5py.HLObject) -> Attributes:
-    """The attributes that mean the same in another file: all but references and opaque values."""
-    found = {}
-    strings = []
+def read_attributes(path: Path, item: h5py.HLObject | None) -> Attributes:
+    """Each attribute; None for references and opaque values, which mean nothing in another file."""
+    found: Attributes = {}
+    if item is None:
+        return found
     total = 0
     for name in item.attrs:
         attribute = item.attrs.get_id(name)
-        try:
-            dtype = attribute.dtype
-        except (TypeError, ValueError):
+        dtype = dtype_of(attribute)
+        count = attribute.get_space().get_simple_extent_npoints()
+        is_plain = (not dtype.hasobject and (dtype.kind != "V" or dtype.names)) or h5py.check_string_dtype(
+            dtype
+        )
+        if not (isinstance(name, str) and is_plain and count <= _MOST_ATTRIBUTE_VALUES):
+            found[text(name)] = None
             continue
-        is_plain = not dtype.hasobject and (dtype.kind != "V" or dtype.names)
-        if not isinstance(name, str) or not (is_plain or h5py.check_string_dtype(dtype)):
-            continue
-        total += attribute.get_space().get_simple_extent_npoints() * dtype.itemsize
+        total += count * dtype.itemsize
         if total > MAX_METADATA_BYTES:
             raise InputError(path, "its attributes take more than 256 MiB. Save the array without them.")
-        if is_plain:
-            found[name] = item.attrs[name]
-        else:
-            strings.append(name)
-    if strings:
-        found |= heap.read_strings(file_of(item), item, strings)
+        found[name] = item.attrs[name]
     return found
+
+
+def as_json(value: Any) -> Any:
+    """An attribute's value as numbers, text and lists."""
+    if isinstance(value, np.ndarray | np.generic):
+        is_short = value.dtype.kind == "f" and value.dtype.itemsize == 4 and value.size <= 16
+        if value.dtype.kind == "f":
+            # Through the shortest decimal, a float32 0.15 stays 0.15.
+            value = (value.astype(str) if is_short else value).astype(float)
+        if value.dtype.kind in "biuf":
+            return value.tolist()
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, str | bytes):
+        return _decoded(value)
+    if isinstance(value, h5py.Empty):
+        return ""
+    return value if value is None or isinstance(value, int | float) else str(value)
 
 
 def texts(value: Any) -> list[str]:
     """The strings in an attribute, however they are stored; empty if it holds anything else."""
     items = [] if value is None else np.asarray(value, dtype=object).reshape(-1).tolist()
-    if not all(isinstance(item, str | bytes) for item in items):
-        return []
-    return [_decoded(item if isinstance(item, bytes) else _encoded(item)) for item in items]
+    return list(map(_decoded, items)) if all(isinstance(item, str | bytes) for item in items) else []
 
 
 def text(value: Any) -> str:
@@ -164,7 +246,8 @@ def text(value: Any) -> str:
     return "".join(texts(value)).strip("\0 ")
 
 
-def _decoded(data: bytes) -> str:
+def _decoded(value: str | bytes) -> str:
+    data = value if isinstance(value, bytes) else _encoded(value)
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -174,19 +257,4 @@ def _decoded(data: bytes) -> str:
 def numbers(value: Any) -> np.ndarray:
     """An attribute as a flat array of floats; empty if it holds anything else."""
     array = np.asarray(value).reshape(-1)
-    if array.dtype.kind not in "iuf":
-        return np.empty(0)
-    # Through the shortest decimal, a float32 0.15 stays 0.15.
-    return (array.astype(str) if array.dtype.itemsize == 4 and array.size <= 16 else array).astype(float)
-
-
-def other_arrays(path: Path, name: str) -> list[str]:
-    """What an existing file would lose besides the dataset `name`."""
-    if not h5py.is_hdf5(path):
-        return []
-    with open_file(path) as file:
-        return [
-            found
-            for found, item in walk(file, follow_links=False)
-            if found.strip("/") != name.strip("/") and not (isinstance(item, str) and item == name)
-        ]
+    return np.array(as_json(array), float) if array.dtype.kind in "iuf" else np.empty(0)
