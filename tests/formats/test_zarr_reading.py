@@ -13,8 +13,10 @@ import zarr
 
 from poolcli.errors import InputError
 from poolcli.formats import registry
+from poolcli.formats.base import Target
 from poolcli.formats.zarr.arrays import batches
 from poolcli.model.units import length_unit
+from tests.command import invoke
 from tests.formats.harness import read
 
 VALUES = np.random.default_rng(3).integers(1, 5000, (6, 10, 12), "u2")
@@ -115,7 +117,9 @@ def test_plain_arrays(tmp_path, options, order, compression):
         (["X", "y", "z"], "xyz"),
         (["angle", "y", "x"], "nyx"),
         (["time", "y", "x"], "tyx"),
-        (["a", "b", "d"], ""),
+        (["time", "lat", "lon"], "tyx"),
+        (["channel", "row", "col"], "cyx"),
+        (["a", "b", "e"], ""),
     ],
 )
 def test_dimension_names_give_letters(tmp_path, names, letters):
@@ -142,7 +146,7 @@ def test_levels_have_their_own_geometry_however_they_are_named(tmp_path, zarr_fo
         np.testing.assert_array_equal(values, VALUES[::2, ::2, ::2])
         assert grid(source.volume) == ([40, 1, 0.5], [15, 0.25, 0.125])
         assert (source.volume.axes, source.volume.geometry.unit) == ("zyx", "um")
-        assert path in source.files
+        assert path / ("zarr.json" if zarr_format == 3 else ".zattrs") in source.watched_files()
 
 
 def test_units_are_brought_to_one(tmp_path):
@@ -156,7 +160,7 @@ def test_units_are_brought_to_one(tmp_path):
 def test_an_axis_without_a_known_unit_has_no_size_beside_others(tmp_path):
     source, _ = read(image(tmp_path / "a.zarr", axes=[{**ZYX[0], "unit": "cubit"}, *ZYX[1:]]))
     assert grid(source.volume)[0] == [None, 0.5, 0.25]
-    assert "cubit" in source.warnings[0]
+    assert source.volume.has("unit cubit")
 
 
 def test_a_negative_scale_is_a_flip(tmp_path):
@@ -189,7 +193,7 @@ def test_a_wrapped_image_and_its_labels(tmp_path, zarr_format):
         assert (source.name, source.volume.labels) == (name, "labels" in name)
         np.testing.assert_array_equal(values, zarr.open_array(path / name, mode="r")[...])
     assert registry.list_arrays(path)[-1] == ("0/labels/cells/1", (3, 5, 6), "uint16")
-    with pytest.raises(InputError, match=r"no array or image '7'.*0/1 \(3, 5, 6\)"):
+    with pytest.raises(InputError, match=r"no array '7'.*0/1 \(3, 5, 6\)"):
         read(path, "7")
 
 
@@ -199,7 +203,7 @@ def test_a_plate_lists_its_images(tmp_path):
     for offset, well in enumerate(("A/1", "B/2")):
         group(path / well, 3, well={"images": [{"path": "0"}]})
         image(path / well / "0", values=VALUES + offset)
-    with pytest.raises(InputError, match=r"2 images: A/1/0 \(6, 10, 12\), B/2/0 \(6, 10, 12\).*--dataset"):
+    with pytest.raises(InputError, match=r"2 arrays: A/1/0 \(6, 10, 12\), B/2/0 \(6, 10, 12\).*--dataset"):
         read(path)
     np.testing.assert_array_equal(read(path, "B/2")[1], VALUES + 1)
 
@@ -225,12 +229,130 @@ def test_metadata_cannot_point_outside_the_store(tmp_path, prefix):
         read(path)
 
 
-def test_odd_folder_names_are_only_names(tmp_path):
-    path = tmp_path / "a|b %20#?é" / "memory:" / "a.zarr"
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names.")
+@pytest.mark.parametrize("folder", ["a|b %20#?é/memory:", "a\\b"])
+def test_odd_folder_names_are_only_names(tmp_path, folder):
+    save(tmp_path / "a/b/z.zarr", VALUES + 1)
+    save(tmp_path / "z.zarr")
+    (tmp_path / folder).mkdir(parents=True)
+    path = (tmp_path / "z.zarr").rename(tmp_path / folder / "z.zarr")
+    invoke("max", "--factor", 1, path, path.with_name("out\\put.zarr"))
+    assert os.listdir(tmp_path / "a/b") == ["z.zarr"]
+    path.with_name("out\\put.zarr").rename(tmp_path / "out.zarr")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "out.zarr/0", mode="r")[...], VALUES)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names.")
+@pytest.mark.parametrize("folder", ["a\\", "a\\..\\b", "a.__lock"])
+def test_a_folder_that_tensorstore_cannot_reach_is_refused(tmp_path, folder):
+    save(tmp_path / "z.zarr")
+    (tmp_path / folder).mkdir()
+    halve = ("max", "--factor", 2)
+    assert (
+        "cannot contain" in invoke(*halve, tmp_path / "z.zarr", tmp_path / folder / "o.zarr", status=1).stderr
+    )
+    path = (tmp_path / "z.zarr").rename(tmp_path / folder / "z.zarr")
+    assert "Rename or move" in invoke(*halve, path, tmp_path / "o.npy", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("compressor", "settings"),
+    [
+        (numcodecs.Zlib(), {"level": -1}),
+        (numcodecs.GZip(), {"level": -1, "mtime": 0}),
+        (numcodecs.BZ2(), {"level": 0}),
+        (numcodecs.Zstd(), {"level": 99, "checksum": False}),
+        (numcodecs.Blosc(), {"clevel": None, "shuffle": "auto", "nthreads": 4, "blocksize": -1}),
+    ],
+)
+@pytest.mark.parametrize("ngff", ["0.4", "0.5"])
+def test_settings_that_only_matter_when_writing_are_passed_over(tmp_path, compressor, settings, ngff):
+    save(tmp_path / "a.zarr", zarr_format=2, compressors=compressor)
+    edit(tmp_path / "a.zarr/.zarray", lambda content: content["compressor"].update(settings))
+    invoke("max", "--factor", 1, "--ngff", ngff, tmp_path / "a.zarr", tmp_path / "b.zarr")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "b.zarr/0", mode="r")[...], VALUES)
+
+
+BLOSC = {"name": "numcodecs.blosc", "configuration": {"cname": "lz4", "shuffle": 1}}
+LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
+SHARDING = {"chunk_shape": [4, 4, 8], "codecs": [LITTLE, "zstd"], "index_codecs": [LITTLE, "crc32c"]}
+
+
+@pytest.mark.parametrize(
+    ("options", "changes"),
+    [
+        ({}, {"chunk_key_encoding": "default", "data_type": {"name": "uint16"}, "dimension_names": None}),
+        ({}, {"codecs": [LITTLE | {"must_understand": True}, "zstd"], "mine": {"must_understand": False}}),
+        ({"compressors": zarr.codecs.BloscCodec()}, {"codecs": [LITTLE | {"name": "endian"}, BLOSC]}),
+        ({"shards": (8, 8, 8)}, {"codecs": [{"name": "sharding_indexed", "configuration": SHARDING}]}),
+        ({"shards": {"shape": (8, 8, 8), "index_location": "start"}}, {}),
+        (
+            {"chunk_key_encoding": {"name": "default", "separator": "."}},
+            {"dimension_names": [None, "y", "y"]},
+        ),
+        ({"zarr_format": 2}, {"filters": [], "fill_value": None, "writer": "mine"}),
+        ({"zarr_format": 2}, {"filters": [{"id": "zstd"}], "compressor": None, "fill_value": 0.0}),
+    ],
+)
+def test_other_spellings_of_the_same_array(tmp_path, options, changes):
+    save(tmp_path / "a.zarr", **options)
+    name = ".zarray" if "zarr_format" in options else "zarr.json"
+    edit(tmp_path / "a.zarr" / name, lambda content: content.update(changes))
+    source, values = read(tmp_path / "a.zarr")
+    np.testing.assert_array_equal(values, VALUES)
+    files = {path for path in (tmp_path / "a.zarr").rglob("*") if path.is_file()}
+    assert set(source.watched_files()) == files
+
+
+@pytest.mark.parametrize("dtype", ["?", "c8"])
+def test_a_fill_value_may_be_a_plain_zero_for_any_type(tmp_path, dtype):
+    save(tmp_path / "a.zarr", VALUES.astype(dtype), zarr_format=2)
+    edit(tmp_path / "a.zarr/.zarray", lambda content: content.update(fill_value=0))
+    np.testing.assert_array_equal(read(tmp_path / "a.zarr")[1], VALUES.astype(dtype))
+
+
+def test_a_bug_is_not_called_damage(tmp_path):
     save(tmp_path / "a.zarr")
-    path.parent.mkdir(parents=True)
-    (tmp_path / "a.zarr").rename(path)
-    np.testing.assert_array_equal(read(path)[1], VALUES)
+    with pytest.raises(ValueError) as caught:
+        registry.open_input(tmp_path / "a.zarr")[1].read((slice(0, 3),) * 3, np.empty((2, 2, 2), "u2"))
+    assert not isinstance(caught.value, InputError)
+
+
+def variants(value):
+    """Copies of a JSON value, each with one part replaced by something of another kind."""
+    yield from (None, "x", -1, [[]], {"a": []})
+    if isinstance(value, dict):
+        for key in value:
+            yield from (value | {key: other} for other in variants(value[key]))
+    elif isinstance(value, list) and value:
+        yield from ([other, *value[1:]] for other in variants(value[0]))
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "name"), [(3, "zarr.json"), (3, "0/zarr.json"), (2, ".zattrs"), (2, "0/.zarray")]
+)
+def test_metadata_of_the_wrong_kind_is_no_internal_error(tmp_path, zarr_format, name):
+    axes = [axis | {"orientation": {"value": "left-to-right"}} for axis in ZYX]
+    path = image(tmp_path / "a.zarr", zarr_format, axes=axes, name="a")
+    channel = {"label": "a", "color": "FF0000", "window": {"start": 0, "end": 1, "min": 0}}
+    zarr.open_group(path).attrs.update(
+        {
+            "omero": {"channels": [channel], "rdefs": {"defaultZ": 1}},
+            "image-label": {"properties": [{"a": 1}]},
+        }
+    )
+    refused = 0
+    for changed in variants(json.loads((path / name).read_text())):
+        (path / name).write_text(json.dumps(changed))
+        try:
+            entry, source = registry.open_input(path)
+            registry.list_arrays(path)
+        except InputError:
+            refused += 1
+            continue
+        if source.volume.axes:
+            entry.module.plan_output(source.volume, Target(tmp_path / "b.zarr", ".zarr", same_format=True))
+    assert refused > 20
 
 
 @pytest.mark.parametrize("shards", [None, (4, 8, 8)])
@@ -316,16 +438,15 @@ def test_changed_metadata_is_refused_or_read_as_zarr_python_does(tmp_path, zarr_
     assert refused > 30
 
 
-def test_a_100_tb_store_opens_without_a_listing(tmp_path, monkeypatch):
+def test_a_100_tb_store_opens_without_listing_its_chunks(tmp_path, monkeypatch):
     path = image(tmp_path / "a.zarr")
     edit(path / "0/zarr.json", lambda content: content.update(shape=[10**4, 10**5, 5 * 10**4]))
-    for name in ("scandir", "listdir"):
-        monkeypatch.delattr(os, name)
-    try:
-        _, source = registry.open_input(path)
-        assert len(registry.list_arrays(path)) == 2
-    finally:
-        monkeypatch.undo()
+    listed = []
+    for name, real in (("scandir", os.scandir), ("listdir", os.listdir)):
+        monkeypatch.setattr(os, name, lambda folder, real=real: listed.append(str(folder)) or real(folder))
+    _, source = registry.open_input(path)
+    assert len(registry.list_arrays(path)) == 2
+    assert not [folder for folder in listed if folder.startswith(str(path / "0"))]
     assert source.volume.nbytes == 10**14
     corner = np.empty((2, 2, 2), "u2")
     source.read((slice(0, 2),) * 3, corner)

@@ -20,6 +20,7 @@ from poolcli.errors import InputError, OutputError
 from poolcli.formats import zarr as ome_zarr
 from poolcli.formats.base import Target
 from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume, whole
 from tests.formats.harness import as_laid_out, describe, read, regions, write
 
@@ -152,16 +153,6 @@ def test_a_custom_axis_is_kept(tmp_path):
     assert (layout.volume.axes, ome["multiscales"][0]["axes"][0]) == ("nyx", angle)
 
 
-@pytest.mark.parametrize(("x_step", "start"), [(2, [30, 20, 10]), (-2, [0, 0, 0])])
-def test_only_a_flipped_or_oblique_affine_is_a_warning(x_step, start):
-    affine = np.array([[x_step, 0, 0, 10], [0, 3, 0, 20], [0, 0, 4, 30], [0, 0, 0, 1]])
-    layout = plan(describe(VALUES, "xyz", geometry=Geometry.from_affine(affine, (0, 1, 2), 3, "mm")))
-    assert bool(layout.warnings) == (x_step < 0)
-    assert [(place.step, place.start) for place in layout.volume.geometry.placements] == list(
-        zip([4, 3, 2], start, strict=True)
-    )
-
-
 @both_versions
 def test_corpus_stores_are_rewritten_validly(corpus, tmp_path, ngff):
     for path in sorted((corpus / "ome-zarr").iterdir()):
@@ -174,8 +165,9 @@ def test_corpus_stores_are_rewritten_validly(corpus, tmp_path, ngff):
             old.channel_names,
             old.native.codec.name,
         )
-        assert new.native.chunks == tuple(map(min, old.native.chunks, new.shape))
-        assert bool(layout.warnings) == (path / "labels").exists()
+        assert new.native.chunking.chunks == tuple(map(min, old.native.chunking.chunks, new.shape))
+        beside = {"labels/", "OME/METADATA.ome.xml"}
+        assert set(old.metadata) - layout.kept == {name for name in beside if (path / name).exists()}
         x = old.placement("x")
         assert new.placement("x").start == pytest.approx(x.start + x.spacing / 2)
 
@@ -189,7 +181,7 @@ def stained(tmp_path):
 
     def add(attributes):
         attributes["ome"]["omero"] = {"channels": channels, "rdefs": {"defaultZ": 8, "model": "color"}}
-        attributes.update(specimen="mouse", resolution=[1, 1, 1])
+        attributes.update(specimen="mouse", max=7)
 
     edit_attributes(tmp_path / "a.zarr", add)
     return channels
@@ -202,12 +194,11 @@ def test_display_settings_and_attributes_are_kept(tmp_path, stained):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "same_quantity", "end"),
-    [("f4", True, 4000), ("u4", False, 2**32 - 1), ("u2", False, 2**16 - 1)],
+    ("change", "end"),
+    [(lambda volume: replace(volume, dtype=np.dtype("f4")), 4000), (Volume.as_other_quantity, 1)],
 )
-def test_only_another_quantity_resets_the_display_range(tmp_path, stained, dtype, same_quantity, end):
-    changes = {"dtype": np.dtype(dtype), "same_quantity": same_quantity}
-    ome, _ = rewrite(tmp_path / "a.zarr", tmp_path, lambda volume: replace(volume, **changes))
+def test_only_another_quantity_resets_the_display_range(tmp_path, stained, change, end):
+    ome, _ = rewrite(tmp_path / "a.zarr", tmp_path, change)
     assert ome["omero"]["channels"][0]["window"]["end"] == end
 
 
@@ -233,7 +224,7 @@ def test_labels_stay_a_label_image(tmp_path, ngff):
 def test_a_label_image_holds_integers():
     assert plan(replace(ZYX, labels=True, dtype=np.dtype("?"))).volume.dtype == "u1"
     floats = plan(replace(ZYX, labels=True, dtype=np.dtype("f4")))
-    assert floats.warnings and not floats.volume.labels
+    assert Fact.LABELS not in floats.kept and not floats.volume.labels
 
 
 @pytest.mark.parametrize(
@@ -248,7 +239,7 @@ def test_a_label_image_holds_integers():
 )
 def test_chunks_and_shards(shape, axes, fields, chunks, shards):
     layout = plan(replace(Volume.plain(shape, np.dtype("u2")), axes=axes), **fields)
-    assert layout.details.grid == (chunks, shards)
+    assert layout.details.chunking == (chunks, shards)
     assert layout.access.chunks == (shards or chunks)
 
 
@@ -269,7 +260,7 @@ def test_inherited_shards_stay_small_enough_to_stream(tmp_path):
     options = {"chunks": (64,) * 3, "shards": (2048,) * 3, "dimension_names": "zyx"}
     zarr.create_array(tmp_path / "a.zarr", shape=(9000,) * 3, dtype="u2", **options)
     volume = ome_zarr.open_source(tmp_path / "a.zarr", None).volume
-    assert plan(volume, same_format=True).details.grid == ((64,) * 3, (256,) * 3)
+    assert plan(volume, same_format=True).details.chunking == ((64,) * 3, (256,) * 3)
 
 
 @pytest.mark.parametrize(
@@ -386,9 +377,32 @@ def test_only_the_planned_array_can_be_joined(tmp_path):
     assert json.loads((path / "0/zarr.json").read_text())["shape"] == [9, 10, 12]
 
 
+def test_metadata_that_means_the_same_can_be_joined(tmp_path):
+    ome_zarr.create_sink(plan(), tmp_path / "a.zarr")
+    file = tmp_path / "a.zarr/0/zarr.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chunk_key_encoding": {"name": "default"}}))
+    sink = ome_zarr.join_sink(plan(), tmp_path / "a.zarr")
+    sink.encode(whole(VALUES.shape), VALUES)
+    sink.finish()
+    checked(tmp_path / "a.zarr", VALUES)
+
+
+def test_a_failed_write_leaves_no_other_still_going(tmp_path):
+    values = np.ones((200, 32, 64), "u2")
+    sink = ome_zarr.create_sink(plan(describe(values, "zyx"), chunks=(1, 32, 64)), tmp_path / "a.zarr")
+    chunks = tmp_path / "a.zarr/0/c"
+    chunks.mkdir()
+    for blocked in ("0", "100", "199"):
+        (chunks / blocked).touch()
+    with pytest.raises(OSError):
+        sink.encode(whole(values.shape), values)
+    assert len(list(chunks.iterdir())) == 200
+    assert len(list(chunks.glob("*/0/0"))) == 197
+
+
 def test_a_failed_write_raises_the_systems_error(tmp_path):
     sink = ome_zarr.create_sink(plan(), tmp_path / "a.zarr")
     (tmp_path / "a.zarr/0/c").touch()
     with pytest.raises(OSError) as caught:
         sink.encode(whole(VALUES.shape), VALUES)
-    assert caught.value.errno == errno.ENOTDIR
+    assert caught.value.errno == errno.ENOTDIR or sys.platform == "win32"

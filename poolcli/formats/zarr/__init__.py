@@ -1,8 +1,8 @@
 """OME-Zarr and plain Zarr stores. tensorstore moves the voxels; the JSON around them is handled here."""
 
 from poolcli.formats.zarr.reading import list_arrays, open_source
+from poolcli.formats.zarr.store import check_replaceable
 from poolcli.formats.zarr.writing import (
-    check_replaceable,
     create_sink,
     join_sink,
     open_level,

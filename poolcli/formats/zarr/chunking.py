@@ -9,7 +9,6 @@ from typing import NamedTuple
 from poolcli.errors import OutputError
 from poolcli.formats.base import Target
 from poolcli.formats.fitting import MovedFrom
-from poolcli.formats.zarr.header import ZarrHeader
 from poolcli.model.units import format_bytes
 from poolcli.model.volume import Shape, Volume
 
@@ -19,36 +18,46 @@ _SMALL_BYTES = 2**16
 _MAX_INHERITED_BYTES = 32 * 2**20
 _MAX_CHUNK_BYTES = 2**31 - 32  # Blosc's limit.
 _MAX_CHUNKS_PER_SHARD = 2**20
+_INDEX_ENTRY_BYTES = 16
 
-Wishes = list[int | None]
+Lengths = list[int | None]
+"""One for each axis; None leaves it free."""
 
 
-class Grid(NamedTuple):
+class Chunking(NamedTuple):
     chunks: Shape
     shards: Shape | None
 
-    def clipped(self, shape: Shape) -> Grid:
+    @property
+    def per_file(self) -> Shape:
+        return self.shards or self.chunks
+
+    @property
+    def index_bytes(self) -> int:
+        return math.prod(self.shards) // math.prod(self.chunks) * _INDEX_ENTRY_BYTES if self.shards else 0
+
+    def clipped(self, shape: Shape) -> Chunking:
         """No chunk longer than the volume, and no shard with more chunks than cover it."""
         chunks = tuple(map(min, self.chunks, shape))
         if self.shards is None:
-            return Grid(chunks, None)
+            return Chunking(chunks, None)
         per_axis = zip(self.shards, self.chunks, chunks, shape, strict=True)
-        return Grid(
+        return Chunking(
             chunks, tuple(min(shard // old, -(-length // new)) * new for shard, old, new, length in per_axis)
         )
 
 
-def choose_grid(volume: Volume, moved_from: MovedFrom, target: Target, header: ZarrHeader | None) -> Grid:
-    """The grid for `volume`, whose axes are already moved."""
+def choose_chunking(volume: Volume, moved_from: MovedFrom, target: Target, old: Chunking | None) -> Chunking:
+    """The chunking for `volume`, whose axes are already moved. `old` is a Zarr input's."""
 
-    def moved(per_axis: Sequence[int | None] | None) -> Wishes:
-        return [None if per_axis is None or old is None else per_axis[old] for old in moved_from]
+    def moved(per_axis: Sequence[int | None] | None) -> Lengths:
+        return [None if per_axis is None or axis is None else per_axis[axis] for axis in moved_from]
 
     asked_chunks, asked_shards = moved(target.chunks), moved(target.shards)
-    _check_wishes(volume, target, asked_chunks, asked_shards)
+    _check_options(volume, target, asked_chunks, asked_shards)
     itemsize = volume.dtype.itemsize
-    if header:
-        inherited = zip(moved(header.chunks), volume.shape, strict=True)
+    if old:
+        inherited = zip(moved(old.chunks), volume.shape, strict=True)
         usual = _halved([min(chunk or 1, length) for chunk, length in inherited], itemsize)
     else:
         usual = _default_chunks(volume)
@@ -56,20 +65,22 @@ def choose_grid(volume: Volume, moved_from: MovedFrom, target: Target, header: Z
         asked or (_divisor_near(shard, chunk) if shard else chunk)
         for asked, shard, chunk in zip(asked_chunks, asked_shards, usual, strict=True)
     )
-    grid = Grid(chunks, None)
+    chunking = Chunking(chunks, None)
     if target.shards is not None:
-        grid = Grid(chunks, tuple(shard or chunk for shard, chunk in zip(asked_shards, chunks, strict=True)))
-    elif header and header.shards and target.ngff != "0.4":
-        chunks = grid.clipped(volume.shape).chunks
-        spans = zip(moved(header.shards), volume.shape, chunks, strict=True)
+        chunking = Chunking(
+            chunks, tuple(shard or chunk for shard, chunk in zip(asked_shards, chunks, strict=True))
+        )
+    elif old and old.shards and target.ngff != "0.4":
+        chunks = chunking.clipped(volume.shape).chunks
+        spans = zip(moved(old.shards), volume.shape, chunks, strict=True)
         counts = [-(-min(shard or 1, length) // chunk) for shard, length, chunk in spans]
         counts = _halved(counts, math.prod(chunks) * itemsize)
-        grid = Grid(chunks, tuple(count * chunk for count, chunk in zip(counts, chunks, strict=True)))
-    _check_sizes(grid.clipped(volume.shape), itemsize, target)
-    return grid
+        chunking = Chunking(chunks, tuple(count * chunk for count, chunk in zip(counts, chunks, strict=True)))
+    _check_sizes(chunking.clipped(volume.shape), itemsize, target)
+    return chunking
 
 
-def _check_wishes(volume: Volume, target: Target, chunks: Wishes, shards: Wishes) -> None:
+def _check_options(volume: Volume, target: Target, chunks: Lengths, shards: Lengths) -> None:
     if target.shards is not None and target.ngff == "0.4":
         raise OutputError(target.path, "OME-Zarr 0.4 has no shards. Leave out --shards or --ngff 0.4.")
     for letter, chunk, shard in zip(volume.axes, chunks, shards, strict=True):
@@ -83,17 +94,17 @@ def _check_wishes(volume: Volume, target: Target, chunks: Wishes, shards: Wishes
             )
 
 
-def _check_sizes(grid: Grid, itemsize: int, target: Target) -> None:
-    voxels = math.prod(grid.chunks)
+def _check_sizes(chunking: Chunking, itemsize: int, target: Target) -> None:
+    voxels = math.prod(chunking.chunks)
     if voxels * itemsize > _MAX_CHUNK_BYTES:
         raise OutputError(
             target.path,
-            f"a chunk of {grid.chunks} takes {format_bytes(voxels * itemsize)}. Keep --chunks under 2 GiB.",
+            f"a chunk of {chunking.chunks} takes {format_bytes(voxels * itemsize)}. Keep --chunks under 2 GiB.",
         )
-    if grid.shards and math.prod(grid.shards) // voxels > _MAX_CHUNKS_PER_SHARD:
+    if chunking.shards and math.prod(chunking.shards) // voxels > _MAX_CHUNKS_PER_SHARD:
         raise OutputError(
             target.path,
-            f"a shard of {grid.shards} holds over {_MAX_CHUNKS_PER_SHARD} chunks of {grid.chunks}. "
+            f"a shard of {chunking.shards} holds over {_MAX_CHUNKS_PER_SHARD} chunks of {chunking.chunks}. "
             "Use larger --chunks or smaller --shards.",
         )
 

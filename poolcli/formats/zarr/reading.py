@@ -1,78 +1,111 @@
-"""Choosing an array in a store and opening it as a source."""
+"""Choosing an array in a store, and opening it with all that the store says of it."""
 
 from __future__ import annotations
 
 import itertools
-import math
-import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from poolcli.errors import InputError
-from poolcli.formats.base import MAX_METADATA_BYTES, ArrayEntry, Source
-from poolcli.formats.zarr.arrays import ZarrSource, cause_of, index_bytes, open_array, raise_os_error
-from poolcli.formats.zarr.axes import image_axes, image_geometry, image_letters, plain_letters
-from poolcli.formats.zarr.codecs import READABLE, codec_of, unreadable_codecs
-from poolcli.formats.zarr.header import ZarrHeader
-from poolcli.formats.zarr.kept import omero_channels
-from poolcli.formats.zarr.nodes import (
+from poolcli.formats.attributes import with_attributes
+from poolcli.formats.base import ArrayEntry, Source
+from poolcli.formats.choice import no_such_array, sole_array
+from poolcli.formats.zarr.arrays import NUMERIC_TYPES, Codec, ZarrSource, open_stored, type_name
+from poolcli.formats.zarr.chunking import Chunking
+from poolcli.formats.zarr.display import label_entries, with_omero
+from poolcli.formats.zarr.geometry import image_axes, with_dimension_names, with_image_geometry
+from poolcli.formats.zarr.store import (
     Json,
     Level,
     Node,
+    as_object,
     find_level,
     is_inner_path,
     is_label_image,
     label_images,
+    listed_name,
+    member_names,
     read_node,
     walk,
 )
-from poolcli.model.units import format_bytes
-from poolcli.model.volume import Channel, Shape, Volume
+from poolcli.model.metadata import Entry
+from poolcli.model.volume import Volume
 
-_NUMERIC_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
-_V2_KEYS = ("zarr_format", "shape", "chunks", "dtype", "compressor", "fill_value", "order")
-_MAX_CHUNK_BYTES = 16 * 2**30
-_MAX_LISTED = 12
-_PEEKED_ENTRIES = 16
+_NOT_FREE = ("multiscales", "omero", "image-label", "bioformats2raw.layout", "_creator", "_ARRAY_DIMENSIONS")
+_MULTISCALE_KEYS = (
+    "axes",
+    "datasets",
+    "coordinateTransformations",
+    "name",
+    "version",
+    "type",
+    "metadata",
+    "@type",
+)
+
+
+@dataclass(frozen=True)
+class ZarrHeader:
+    """What a Zarr input hands on to a Zarr output. Values for each axis are in the input's shown order."""
+
+    chunking: Chunking
+    codec: Codec | None
+    letters: str
+    axes: tuple[Json, ...]
+    """Empty unless it is an OME-Zarr image, as are the rest."""
+    name: str
+    omero: Json
+    label: Json
 
 
 def open_source(path: Path, pick: str | None) -> Source:
     root = _root(path)
     node = _sole(root, root if pick is None else _picked(root, pick))
-    level: Level | None
-    if node.multiscales:
-        multiscale = node.multiscales[0]
-        level = Level(node, multiscale, multiscale["datasets"][0])
-        node = node.level(level.dataset)
-    else:
-        level = find_level(node)
+    level = Level(node, node.multiscales[0], 0) if node.multiscales else find_level(node)
+    owner = level.image if level else node
+    node = node.finest_level() if node.multiscales else node
+    groups = _enclosing_groups(root, owner)
 
-    array = _open_checked(node)
-    chunks, shards = _grid(node, array)
-    plain = Volume.plain(array.shape, np.dtype(_type_name(node)))
-    volume = replace(plain, order=tuple(array.chunk_layout.inner_order or plain.order))
-    header = ZarrHeader(volume.shape, volume.dtype.name, "", chunks, shards, codec_of(node), node.attributes)
-    warnings: tuple[str, ...] = ()
-    if level and (axes := image_axes(level, volume.ndim)):
-        volume, warnings = _as_level(volume, header, level, axes)
+    array, chunking, codec = open_stored(node)
+    volume = Volume.plain(array.shape, np.dtype(type_name(node)))
+    volume = replace(volume, order=tuple(array.chunk_layout.inner_order or volume.order))
+    axes = image_axes(level, volume.ndim) if level else ()
+    if level and axes:
+        volume = with_image_geometry(volume, level, axes)
     else:
-        letters = plain_letters(node, volume.ndim)
-        volume = replace(volume, axes=letters, native=replace(header, letters=letters))
-        if level:
-            warnings = ("The image lists no axes as OME-Zarr 0.4 and 0.5 do, so its voxel size is unknown.",)
-    description = (level.image if level else node).attributes.get("description")
-    if isinstance(description, str):
-        volume = replace(volume, description=description)
+        names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS")
+        volume = with_dimension_names(volume, names)
+    volume = _with_free_attributes(volume, [*groups, owner, node], level)
+    omero, label = (as_object(owner.attributes.get(key)) for key in ("omero", "image-label"))
+    volume = with_omero(volume, omero)
+    unused = [
+        *(_unused_in_image(level) if level else ()),
+        *_beside(groups, owner, is_picked=pick is not None),
+    ]
+    name = level.multiscale.get("name") if level else None
+    volume = replace(
+        volume,
+        labels=is_label_image(owner) if level else "image-label" in owner.attributes,
+        entries=(*volume.entries, *label_entries(volume, label), *map(Entry, unused)),
+        native=ZarrHeader(
+            chunking, codec, volume.axes, axes, name if isinstance(name, str) else "", omero, label
+        ),
+    )
 
-    source = ZarrSource(node.path, array, volume, chunks, shards)
-    source.files = tuple(dict.fromkeys([path, *([level.image.path] if level else []), node.path]))
-    source.name = None if node.path == path else _name(root, node)
-    source.compression = header.codec.name if header.codec else None
-    source.warnings = warnings
+    source = ZarrSource(node.path, array, volume, chunking)
+    source.metadata_folders = list(dict.fromkeys(each.path for each in (*groups, owner, node)))
+    # A level's folder names no file outside it, though its image may lie some folders above.
+    above = [path.parent] if owner.path == path.parent else []
+    source.files = tuple(dict.fromkeys([path, *above, node.path]))
+    source.name = None if node.path == path else _entry(root, node).name
+    source.compression = codec.name if codec else None
+    if level and not axes:
+        source.warnings = (
+            "The image lists no axes as OME-Zarr 0.4 and 0.5 do, so its voxel size is unknown.",
+        )
     return source
 
 
@@ -80,15 +113,16 @@ def list_arrays(path: Path) -> list[ArrayEntry]:
     root = _root(path)
     if root.array:
         return []
-    arrays: dict[Path, Node] = {}
+    arrays: list[Node | None] = []
     for node in walk(root):
-        for owner in [node, *label_images(node)] if node.multiscales else []:
-            datasets = [dataset for multiscale in owner.multiscales for dataset in multiscale["datasets"]]
-            levels = (read_node(owner.member_path(dataset["path"])) for dataset in datasets)
-            arrays |= {level.path: level for level in levels if level and level.array}
-        if node.array:
-            arrays[node.path] = node
-    return [ArrayEntry(_name(root, node), _shape(node), _type_name(node)) for node in arrays.values()]
+        images = [node, *label_images(node)] if node.multiscales else []
+        arrays += [node, *(read_node(level) for image in images for level in image.level_paths)]
+    return list({node.path: _entry(root, node) for node in arrays if node and node.array}.values())
+
+
+def _entry(root: Node, node: Node) -> ArrayEntry:
+    array = node.finest_level() if node.multiscales else node
+    return ArrayEntry(node.path.relative_to(root.path).as_posix(), array.shape, type_name(array))
 
 
 def _root(path: Path) -> Node:
@@ -111,138 +145,92 @@ def _picked(root: Node, pick: str) -> Node:
         found = list(itertools.islice(walk(root), 2))
         if len(found) == 1 and found[0].multiscales and (node := read_node(found[0].path / name)):
             return node
-    held = [f"{entry.name} {entry.shape}" for entry in list_arrays(root.path)]
-    advice = f"Give --dataset one of: {_listing(held)}." if held else "Leave --dataset out."
-    raise InputError(root.path, f"it has no array or image {pick!r}. {advice}")
+    raise no_such_array(root.path, pick, list_arrays(root.path))
 
 
 def _sole(root: Node, group: Node) -> Node:
     """The one image at or below `group`, else its one numeric array with the most axes."""
     found = list(walk(group))
-    kind, candidates = "images", [node for node in found if node.multiscales]
-    if not candidates:
-        numeric = [node for node in found if _type_name(node) in _NUMERIC_TYPES] or found
-        most = max((len(_shape(node)) for node in numeric), default=0)
-        kind, candidates = "arrays", [node for node in numeric if len(_shape(node)) == most]
-    if not candidates:
-        raise InputError(group.path, "it holds no image or array. Copy or export the store again.")
-    if len(candidates) > 1:
-        held = [f"{_name(root, node)} {_shape(node)}" for node in candidates[:_MAX_LISTED]]
-        raise InputError(
-            root.path,
-            f"it holds {len(candidates)} {kind}: {_listing(held, len(candidates))}. Pick one with --dataset.",
-        )
-    return candidates[0]
+    images = [node for node in found if node.multiscales]
+    candidates = images or [node for node in found if type_name(node) in NUMERIC_TYPES] or found
+    if len(candidates) == 1:
+        return candidates[0]
+    entries = [_entry(root, node) for node in candidates]
+    if images:
+        # No image is preferred for having more axes.
+        ndim = max(len(entry.shape) for entry in entries)
+        entries = [each._replace(shape=(1,) * (ndim - len(each.shape)) + each.shape) for each in entries]
+    return candidates[entries.index(sole_array(root.path, entries))]
 
 
-def _listing(items: Sequence[str], total: int | None = None) -> str:
-    more = (total or len(items)) - _MAX_LISTED
-    return ", ".join(items[:_MAX_LISTED]) + (f" and {more} more (see poolcli info)" if more > 0 else "")
+def _enclosing_groups(root: Node, owner: Node) -> list[Node]:
+    """The groups from the root down to an image or plain array; empty for one inside another image."""
+    folders = (folder for folder in reversed(owner.path.parents) if folder.is_relative_to(root.path))
+    groups = [group for folder in folders if (group := read_node(folder))]
+    return [] if any(group.multiscales for group in groups) else groups
 
 
-def _name(root: Node, node: Node) -> str:
-    return node.path.relative_to(root.path).as_posix()
+def _with_free_attributes(volume: Volume, nodes: Sequence[Node], level: Level | None) -> Volume:
+    """Apply the attributes of the groups and the array, outermost first. An inner one overrules."""
+    array = nodes[-1]
+    free = {
+        # A plate or well describes other images, so no output can keep it.
+        key: None if key in ("plate", "well") and isinstance(value, dict) else value
+        for node in nodes
+        for key, value in node.attributes.items()
+        if key not in _NOT_FREE and (key != "labels" or node.array or node.multiscales)
+    }
+    if not level and _is_xarray_fill(array):
+        free.setdefault("_FillValue", array.array["fill_value"])
+    volume = with_attributes(volume, free)
+    if not (level and level.number):
+        return volume
+    # What an image's attributes say of the grid, they say of its finest level.
+    stale = free.keys() - array.attributes.keys()
+    entries = (
+        Entry(each.name) if each.name in stale and (each.axes or each.attribute is None) else each
+        for each in volume.entries
+    )
+    return replace(volume, entries=tuple(entries))
 
 
-def _shape(node: Node) -> Shape:
-    array = node.level(node.multiscales[0]["datasets"][0]) if node.multiscales else node
-    return tuple(array.array["shape"])
+def _is_xarray_fill(array: Node) -> bool:
+    """xarray stores `_FillValue` as version 2's `fill_value`, where other writers put 0 and mean nothing."""
+    fill = array.array.get("fill_value")
+    if array.zarr_format != 2 or "_ARRAY_DIMENSIONS" not in array.attributes or fill is None:
+        return False
+    return fill != 0 or "scale_factor" in array.attributes or (array.path.parent / ".zmetadata").is_file()
 
 
-def _type_name(node: Node) -> str:
-    spelled = node.array["data_type" if node.zarr_format == 3 else "dtype"]
-    if not isinstance(spelled, str):
-        return str(spelled.get("name")) if isinstance(spelled, dict) else "structured"
-    try:
-        return spelled if node.zarr_format == 3 else np.dtype(spelled).name
-    except TypeError:
-        return spelled
-
-
-def _open_checked(node: Node) -> Any:
-    if (name := _type_name(node)) not in _NUMERIC_TYPES:
-        raise InputError(
-            node.path, f"its type is {name}. Save it as bool, integers, float16 to float64 or complex."
-        )
-    if unreadable := unreadable_codecs(node):
-        raise InputError(
-            node.path,
-            f"its chunks are coded with {' and '.join(map(str, unreadable))}, which poolcli cannot read. "
-            f"Save it with one of {', '.join(READABLE)} and no filter.",
-        )
-    try:
-        return open_array(node.path, node.zarr_format, metadata=_v2_metadata(node))
-    except ValueError as error:
-        raise_os_error(error, node.path)
-        raise InputError(
-            node.path, f"its metadata is damaged or unsupported ({cause_of(error)}). Copy or export it again."
-        ) from error
-
-
-def _v2_metadata(node: Node) -> Json | None:
-    """A v2 array's metadata in the strict form that tensorstore takes."""
-    if node.zarr_format != 2:
-        return None
-    if missing := [key for key in _V2_KEYS if key not in node.array]:
-        raise ValueError(f".zarray has no {missing[0]}")
-    metadata = {key: node.array[key] for key in _V2_KEYS}
-    if metadata["compressor"]:
-        # The frames themselves say whether they have a checksum, and what their item size is.
-        settings = metadata["compressor"].items()
-        metadata["compressor"] = {
-            key: value for key, value in settings if key not in ("checksum", "typesize")
-        }
-    separator = node.array.get("dimension_separator") or _separator_in_use(node.path)
-    return {**metadata, "filters": None, "dimension_separator": separator}
-
-
-def _separator_in_use(folder: Path) -> str:
-    """Early OME-Zarr nests its chunks without saying so. Read as flat, they would all seem absent."""
-    with os.scandir(folder) as entries:
-        first = itertools.islice(entries, _PEEKED_ENTRIES)
-        return "/" if any(entry.name.isdigit() and entry.is_dir() for entry in first) else "."
-
-
-def _grid(node: Node, array: Any) -> tuple[Shape, Shape | None]:
-    """The shapes of the array's chunks and shards."""
-    layout = array.chunk_layout
-    chunks, outer = tuple(layout.read_chunk.shape or ()), tuple(layout.write_chunk.shape or ())
-    shards = None if outer == chunks else outer
-    size = math.prod(chunks) * array.dtype.numpy_dtype.itemsize
-    if size > _MAX_CHUNK_BYTES:
-        raise InputError(
-            node.path, f"each of its chunks takes {format_bytes(size)}. Save it with smaller chunks."
-        )
-    if (size := index_bytes(chunks, shards)) > MAX_METADATA_BYTES:
-        raise InputError(
-            node.path, f"each shard's index takes {format_bytes(size)}. Save it with smaller shards."
-        )
-    return chunks, shards
-
-
-def _as_level(
-    volume: Volume, header: ZarrHeader, level: Level, axes: tuple[Json, ...]
-) -> tuple[Volume, tuple[str, ...]]:
-    """The volume with what its image says of it, and warnings."""
+def _unused_in_image(level: Level) -> Iterator[str]:
     image = level.image
-    letters = image_letters(axes)
-    geometry, warnings = image_geometry(level, axes, letters)
-    names = tuple(str(channel.get("label") or "") for channel in omero_channels(image.ome))
-    named = any(names) and "c" in letters and len(names) == volume.shape[letters.index("c")]
-    header = replace(
-        header,
-        letters=letters,
-        attributes=image.ome,
-        axes=axes,
-        name=name if isinstance(name := level.multiscale.get("name"), str) else None,
-        has_label_images=(image.path / "labels").is_dir(),
+    yield from (f"multiscales.{key}" for key in level.multiscale if key not in _MULTISCALE_KEYS)
+    if len(image.multiscales) > 1:
+        yield "other multiscales"
+    if image.path not in image.level_paths:
+        yield from _other_members(image, image.level_paths, image.path)
+
+
+def _beside(groups: Sequence[Node], owner: Node, *, is_picked: bool) -> Iterator[str]:
+    """What else the enclosing groups hold. Arrays and images that the user passed over are no loss."""
+    for group in groups:
+        for name in _other_members(group, [owner.path], groups[0].path):
+            path = groups[0].path / name
+            if path.name == "OME" and path.is_dir():
+                yield from (listed_name(path / each, groups[0].path) for each in member_names(path))
+            elif not (is_picked and path.is_dir()) or path.name == "tables" or _is_coordinate(path):
+                yield name
+
+
+def _other_members(group: Node, used: Sequence[Path], root: Path) -> Iterator[str]:
+    members = (group.path / name for name in member_names(group.path))
+    return (
+        listed_name(path, root) for path in members if not any(each.is_relative_to(path) for each in used)
     )
-    volume = replace(
-        volume,
-        axes=letters,
-        geometry=geometry,
-        labels=is_label_image(image),
-        channels=tuple(map(Channel, names)) if named else (),
-        native=header,
-    )
-    return volume, warnings
+
+
+def _is_coordinate(path: Path) -> bool:
+    """xarray keeps the positions along an axis in an array of that axis' name."""
+    node = read_node(path)
+    names = node and (node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS"))
+    return names == [path.name]

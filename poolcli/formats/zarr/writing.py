@@ -4,49 +4,63 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from poolcli.errors import OutputError
+from poolcli.errors import InputError, OutputError
+from poolcli.formats.attributes import attributes_for
 from poolcli.formats.base import Layout, Sink, Source, Target
-from poolcli.formats.fitting import MovedFrom, arrange_by_letter, move_axes
-from poolcli.formats.registry import marked_format
-from poolcli.formats.zarr import kept
-from poolcli.formats.zarr.arrays import (
-    TEMPORARY_SUFFIX,
-    ZarrSource,
-    batches,
-    cause_of,
-    coding_access,
-    open_array,
-    raise_os_error,
-)
-from poolcli.formats.zarr.chunking import Grid, choose_grid
-from poolcli.formats.zarr.codecs import Codec, choose_codec
-from poolcli.formats.zarr.header import ZarrHeader
-from poolcli.formats.zarr.multiscale import axes_entry, multiscale
-from poolcli.formats.zarr.nodes import Json, read_json
+from poolcli.formats.fitting import MovedFrom, arrange_by_letter, choose_compression, move_axes
+from poolcli.formats.zarr import arrays
+from poolcli.formats.zarr.arrays import Codec, ZarrSource
+from poolcli.formats.zarr.chunking import Chunking, choose_chunking
+from poolcli.formats.zarr.display import image_label_for, omero_for, with_windows
+from poolcli.formats.zarr.geometry import describe_grid
+from poolcli.formats.zarr.reading import ZarrHeader
+from poolcli.formats.zarr.store import TEMPORARY_SUFFIX, Json, write_json
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Volume
 
+log = logging.getLogger(__name__)
+
 _ZARR_FORMATS = {"0.4": 2, "0.5": 3}
-_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+# Several times as fast as zstd both ways. Blosc has no checksum of its own.
+_DEFAULT_CODEC = Codec("blosc", level=5, crc=True)
+# A user's attribute of such a name would be taken for OME-Zarr's own.
+_IMAGE_KEYS = {"ome", "multiscales", "omero", "image-label"}
+_RESERVED = {"0.4": {*_IMAGE_KEYS, "plate", "well", "labels"}, "0.5": _IMAGE_KEYS}
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """The metadata of the store's root."""
+
+    version: str
+    ome: Json
+    attributes: Json
+    finest: Layout | None
+    """The first level, unless it is the only one."""
 
 
 @dataclass(frozen=True)
 class LevelPlan:
     name: str
-    zarr_format: int
-    grid: Grid
-    array_files: dict[str, Json]
-    """The metadata files in the level's folder, in the order to write them."""
-    group_files: dict[str, Json]
-    """Likewise for the store's root. Only the last level has any."""
+    chunking: Chunking
+    files: dict[str, Json]
+    """The metadata files in the level's folder. The array's own is last."""
+    image: ImagePlan | None = None
+    """Only the last level has it, so that an unfinished store is no image."""
+
+    @property
+    def metadata(self) -> Json:
+        return list(self.files.values())[-1]
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -55,45 +69,53 @@ def plan_output(volume: Volume, target: Target) -> Layout:
 
 def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[Layout]:
     """One layout per level of an image, finest first. `method` names how each came from the one before."""
-    if any("\ud800" <= letter <= "\udfff" for letter in str(target.path.absolute())):
-        raise OutputError(target.path, "the path of a Zarr store must be valid UTF-8. Choose another.")
+    if problem := arrays.path_problem(target.path.parent.resolve() / target.path.name):
+        raise OutputError(target.path, f"{problem}. Choose another name or folder.")
     if target.ngff not in _ZARR_FORMATS:
         raise OutputError(target.path, f"OME-Zarr {target.ngff} cannot be written. Use --ngff 0.5 or 0.4.")
-    zarr_format = _ZARR_FORMATS[target.ngff]
-    given = volumes[0]
+    zarr_format, given = _ZARR_FORMATS[target.ngff], volumes[0]
     native = given.native
-    header = native if isinstance(native, ZarrHeader) and len(native.shape) == given.ndim else None
+    header = native if isinstance(native, ZarrHeader) and len(native.chunking.chunks) == given.ndim else None
     letters, moved_from = _arrangement(given, target, header)
     levels = [_as_stored(volume, letters, moved_from) for volume in volumes]
-    grid = choose_grid(levels[0], moved_from, target, header)
-    codec = choose_codec(target, header.codec if header else None)
+    chunking = choose_chunking(levels[0], moved_from, target, header.chunking if header else None)
+    codec = _choose_codec(target, header.codec if header else None)
 
-    axes = axes_entry(levels[0], moved_from, header)
+    old_axes = (
+        [{} if axis is None else header.axes[axis] for axis in moved_from] if header and header.axes else []
+    )
+    grid, kept = describe_grid(levels, old_axes)
     name = (header and header.name) or target.path.name[: -len(target.suffix)] or "image"
-    ome: Json = {"multiscales": [multiscale(levels, axes, name, method)]}
-    if omero := kept.omero(given, levels[0], header):
-        ome["omero"] = omero
+    ome: Json = {"multiscales": [{"name": name, **grid, **({"type": method} if method else {})}]}
+    if Fact.ORIENTATION not in kept:
+        levels = [replace(level, geometry=level.geometry.aligned(level.xyz)[0]) for level in levels]
+    omero, names = omero_for(levels[0], header.omero if header else {})
+    ome |= {"omero": omero} if omero else {}
+    kept |= names
     if levels[0].labels:
-        ome["image-label"] = {"version": target.ngff, **kept.image_label(given, header)}
-    group_files = _group_files(ome, kept.user_attributes(given, header), target.ngff)
+        label, names = image_label_for(levels[0], header.label if header else {})
+        ome["image-label"] = {"version": target.ngff, **label}
+        kept |= names
+    free, free_names = attributes_for(levels[0], base64_fill=zarr_format == 3)
+    fill = {"_FillValue": free.pop("_FillValue")} if "_FillValue" in free else {}
+    attributes = {key: value for key, value in free.items() if key not in _RESERVED[target.ngff]}
+    kept |= free_names - _RESERVED[target.ngff]
 
-    layouts = []
-    for index, level in enumerate(levels):
-        chunks, shards = clipped = grid.clipped(level.shape)
-        describe = _v3_array if zarr_format == 3 else _v2_array
-        array_files = describe(level, clipped, codec, [axis["name"] for axis in axes])
-        is_last = index == len(levels) - 1
+    layouts: list[Layout] = []
+    for number, level in enumerate(levels):
+        clipped = chunking.clipped(level.shape)
+        dimension_names = [axis["name"] for axis in grid["axes"]]
+        files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, fill)
+        image = ImagePlan(target.ngff, ome, attributes, layouts[0] if layouts else None)
         layouts.append(
             Layout(
                 level,
                 moved_from,
                 files=(target.path.name,),
-                access=coding_access(shards or chunks, chunks, shards, level.dtype.itemsize),
+                access=arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize),
                 compressed=codec is not None,
-                warnings=() if index else _warnings(given, level, header),
-                details=LevelPlan(
-                    str(index), zarr_format, clipped, array_files, group_files if is_last else {}
-                ),
+                details=LevelPlan(str(number), clipped, files, image if level is levels[-1] else None),
+                kept=frozenset(kept),
             )
         )
     return layouts
@@ -110,89 +132,19 @@ def _arrangement(volume: Volume, target: Target, header: ZarrHeader | None) -> t
 
 
 def _as_stored(volume: Volume, letters: str, moved_from: MovedFrom) -> Volume:
-    # A label image must hold integers.
+    # A label image must hold integers, and no OME-Zarr reader applies a scaling.
     dtype = np.dtype("u1") if volume.labels and volume.dtype.kind == "b" else volume.dtype.newbyteorder("=")
-    geometry, _ = volume.geometry.aligned(volume.xyz)
-    volume = replace(volume, dtype=dtype, geometry=geometry, labels=volume.labels and dtype.kind in "iu")
+    volume = replace(volume, dtype=dtype, scaling=None, labels=volume.labels and dtype.kind in "iu")
     return move_axes(volume, moved_from, letters, fortran=False)
 
 
-def _warnings(given: Volume, stored: Volume, header: ZarrHeader | None) -> tuple[str, ...]:
-    warnings = []
-    if "position" not in given.geometry.aligned(given.xyz)[1]:
-        warnings.append(
-            "OME-Zarr cannot hold an oblique or flipped affine, so the output keeps the voxel size but not "
-            "the orientation or world position. Write .nii or .nrrd to keep them."
-        )
-    if given.labels and not stored.labels:
-        warnings.append(
-            f"An OME-Zarr label image must hold integers, so this {stored.dtype.name} output is not marked "
-            "as one. Choose an integer type with --dtype."
-        )
-    if header and header.has_label_images:
-        warnings.append(
-            "The input's label images are not in the output. Pool each with mode and --dataset labels/NAME."
-        )
-    return tuple(warnings)
-
-
-def _group_files(ome: Json, attributes: Json, version: str) -> dict[str, Json]:
-    if version == "0.4":
-        ome = ome | {"multiscales": [{"version": version, **entry} for entry in ome["multiscales"]]}
-        return {".zgroup": {"zarr_format": 2}, ".zattrs": attributes | ome}
-    attributes = attributes | {"ome": {"version": version, **ome}}
-    return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
-
-
-def _zero(dtype: np.dtype) -> object:
-    return {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtype.kind, 0)
-
-
-def _v2_array(volume: Volume, grid: Grid, codec: Codec | None, names: list[str]) -> dict[str, Json]:
-    metadata = {
-        "zarr_format": 2,
-        "shape": [int(length) for length in volume.shape],
-        "chunks": [int(length) for length in grid.chunks],
-        "dtype": volume.dtype.newbyteorder("<").str,
-        "compressor": codec.as_v2() if codec else None,
-        "fill_value": _zero(volume.dtype),
-        "order": "C",
-        "filters": None,
-        "dimension_separator": "/",
-    }
-    return {".zattrs": {"_ARRAY_DIMENSIONS": names}, ".zarray": metadata}
-
-
-def _v3_array(volume: Volume, grid: Grid, codec: Codec | None, names: list[str]) -> dict[str, Json]:
-    codecs = [_LITTLE_ENDIAN, *(codec.as_v3(volume.dtype.itemsize) if codec else [])]
-    if grid.shards:
-        sharding = {
-            "chunk_shape": [int(length) for length in grid.chunks],
-            "codecs": codecs,
-            "index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}],
-            "index_location": "end",
-        }
-        codecs = [{"name": "sharding_indexed", "configuration": sharding}]
-    file_shape = [int(length) for length in grid.shards or grid.chunks]
-    metadata = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [int(length) for length in volume.shape],
-        "data_type": volume.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": file_shape}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": _zero(volume.dtype),
-        "codecs": codecs,
-        "dimension_names": names,
-    }
-    return {"zarr.json": metadata}
-
-
-def check_replaceable(path: Path, layout: Layout) -> None:
-    if not marked_format(path):
-        raise OutputError(
-            path, "it is not a Zarr store, so --force does not replace it. Remove it or choose another name."
-        )
+def _choose_codec(target: Target, inherited: Codec | None) -> Codec | None:
+    name = choose_compression(target, ("gzip", "zstd"))
+    if name is None:
+        return None if target.compress or target.same_format else _DEFAULT_CODEC
+    if target.compress is None and inherited and inherited.name == name:
+        return inherited
+    return _DEFAULT_CODEC if name == "blosc" else Codec(name)
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
@@ -200,22 +152,19 @@ def create_sink(layout: Layout, path: Path) -> Sink:
     plan: LevelPlan = layout.details
     path.mkdir(exist_ok=True)
     (path / plan.name).mkdir(exist_ok=True)
-    _write_files(path / plan.name, plan.array_files)
-    return ZarrSink(plan, path)
+    write_json(path / plan.name, plan.files)
+    return ZarrSink(layout, path)
 
 
 def join_sink(layout: Layout, path: Path) -> Sink:
     """A further writer to the array that `create_sink` made, in any process."""
-    _check_created(layout.details, path)
-    return ZarrSink(layout.details, path)
+    return ZarrSink(layout, path)
 
 
 def open_level(layout: Layout, path: Path) -> Source:
     """Read a level back, whether or not the store is finished. A chunk not yet written reads as zeros."""
     plan: LevelPlan = layout.details
-    _check_created(plan, path)
-    folder = path / plan.name
-    return ZarrSource(folder, open_array(folder, plan.zarr_format), layout.volume, *plan.grid)
+    return ZarrSource(path / plan.name, _open_planned(plan, path), layout.volume, plan.chunking)
 
 
 def stored_bytes(layout: Layout, path: Path, region: Region) -> int:
@@ -227,67 +176,69 @@ def stored_bytes(layout: Layout, path: Path, region: Region) -> int:
 
 
 def _chunk_files(plan: LevelPlan, path: Path, region: Region) -> Iterator[Path]:
-    chunks, shards = plan.grid
-    folder = path / plan.name / ("c" if plan.zarr_format == 3 else "")
-    spans = zip(region, shards or chunks, strict=True)
+    folder = path / plan.name / ("c" if plan.metadata["zarr_format"] == 3 else "")
+    spans = zip(region, plan.chunking.per_file, strict=True)
     keys = itertools.product(*(range(part.start // size, -(-part.stop // size)) for part, size in spans))
     return (folder.joinpath(*map(str, key)) for key in keys)
 
 
-def _check_created(plan: LevelPlan, path: Path) -> None:
-    for name, expected in plan.array_files.items():
-        if read_json(path / plan.name / name) != expected:
-            raise OutputError(
-                path,
-                f"level {plan.name} of the unfinished store is missing or is not the one planned. "
-                "Start the run afresh.",
-            )
+def _open_planned(plan: LevelPlan, path: Path) -> Any:
+    try:
+        with arrays.file_errors(path, "its metadata is damaged"):
+            return arrays.open_array(path / plan.name, plan.metadata)
+    except (ValueError, InputError, FileNotFoundError) as error:
+        if type(error) is ValueError and not str(error).startswith(("NOT_FOUND", "FAILED_PRECONDITION")):
+            raise
+        raise OutputError(
+            path,
+            f"level {plan.name} of the unfinished store is missing or is not the one planned. "
+            "Delete the unfinished store, and run again.",
+        ) from error
 
 
-def _write_files(folder: Path, files: dict[str, Json]) -> None:
-    for name, content in files.items():
-        temporary = folder / (name + TEMPORARY_SUFFIX)
-        temporary.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
-        temporary.replace(folder / name)
-
-
-def _remove_temporaries(folder: str | Path) -> None:
+def _remove_temporaries(store: Path) -> None:
     """Remove the half-written chunks of writers that were killed."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                _remove_temporaries(entry.path)
-            elif entry.name.endswith(TEMPORARY_SUFFIX):
-                Path(entry.path).unlink(missing_ok=True)
+    for folder, _, names in os.walk(store):
+        for name in names:
+            if name.endswith(TEMPORARY_SUFFIX):
+                Path(folder, name).unlink(missing_ok=True)
 
 
 class ZarrSink(Sink):
-    def __init__(self, plan: LevelPlan, path: Path) -> None:
-        self._plan = plan
+    def __init__(self, layout: Layout, path: Path) -> None:
+        self._layout = layout
+        self._plan: LevelPlan = layout.details
         self._path = path
-        self._array = open_array(path / plan.name, plan.zarr_format, write=True)
+        self._array = _open_planned(self._plan, path)
 
     def encode(self, region: Region, block: np.ndarray) -> None:
-        chunks, shards = self._plan.grid
-        try:
-            for batch, part in batches(region, shards or chunks, block):
-                try:
-                    self._write(batch, part)
-                except ValueError as error:
-                    raise_os_error(error, self._path)
-                    # tensorstore reads a chunk at the edge before replacing it, and a crash may have torn it.
-                    for file in _chunk_files(self._plan, self._path, batch):
-                        file.unlink(missing_ok=True)
-                    self._write(batch, part)
-        except ValueError as error:
-            raise_os_error(error, self._path)
-            raise OSError(cause_of(error)) from error
+        for batch, part in arrays.batches(region, self._plan.chunking.per_file, block):
+            try:
+                self._write(batch, part)
+            except InputError as error:
+                # tensorstore reads a chunk at the edge before replacing it, and a crash may have torn it.
+                log.info("Replacing the chunks of an earlier run: %s", error)
+                for file in _chunk_files(self._plan, self._path, batch):
+                    file.unlink(missing_ok=True)
+                self._write(batch, part)
 
     def _write(self, region: Region, block: np.ndarray) -> None:
-        # This spares a copy. With the cache off, nothing reads the block once the write is done.
-        self._array[region].write(block, can_reference_source_data_indefinitely=True).result()
+        with arrays.file_errors(self._path, "a chunk is damaged"):
+            arrays.write_chunks(self._array[region], block)
 
     def finish(self) -> None:
-        if self._plan.group_files:
-            _remove_temporaries(self._path)
-            _write_files(self._path, self._plan.group_files)
+        if not (image := self._plan.image):
+            return
+        _remove_temporaries(self._path)
+        ome = dict(image.ome)
+        if "omero" in ome:
+            # The finest level has the peaks, and the coarsest covers what a sample of that misses.
+            levels = (open_level(each, self._path) for each in (image.finest, self._layout) if each)
+            ome["omero"] = with_windows(ome["omero"], levels)
+        if image.version == "0.4":
+            ome["multiscales"] = [{"version": image.version, **each} for each in ome["multiscales"]]
+            write_json(self._path, {".zgroup": {"zarr_format": 2}, ".zattrs": image.attributes | ome})
+        else:
+            attributes = image.attributes | {"ome": {"version": image.version, **ome}}
+            group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+            write_json(self._path, {"zarr.json": group})

@@ -1,0 +1,199 @@
+"""How an image is shown: `omero`'s channels, and `image-label`'s colours and properties."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from poolcli.formats.base import Source
+from poolcli.formats.zarr.geometry import is_number
+from poolcli.formats.zarr.store import Json, as_object, objects
+from poolcli.model.grid import Grid
+from poolcli.model.metadata import Entry, Fact
+from poolcli.model.volume import Channel, Scaling, Volume, region_shape
+
+_COLOURS = ("FF0000", "00FF00", "0000FF", "FFFFFF", "FF00FF", "00FFFF", "FFFF00")
+_CHANNEL_DEFAULTS = {"active": True, "coefficient": 1, "family": "linear", "inverted": False}
+_OMERO_KEYS = ("channels", "rdefs", "version", "id", "name")
+# A label's property is counted on the grid if it speaks of voxels, or has only these words in its name.
+_VOXEL_WORDS = {"pixel", "pixels", "px", "voxel", "voxels", "bbox", "centroid"}
+_MEASURE_WORDS = {"area", "volume", "count", "size", "perimeter", "bounding", "box", "num", "n"}
+
+_SAMPLE_BYTES = 32 * 2**20
+_SAMPLE_BLOCK_BYTES = 2**20
+_FEWEST_SAMPLES = 4
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+def _channel_count(volume: Volume) -> int:
+    axis = volume.axis("c")
+    return 1 if axis is None else volume.shape[axis]
+
+
+def with_omero(volume: Volume, omero: object) -> Volume:
+    """The volume with its channels, and an entry for each further setting that is not the default."""
+    stated = objects(as_object(omero).get("channels"))
+    if len(stated) != _channel_count(volume):
+        return replace(volume, entries=(*volume.entries, Entry("omero"))) if stated else volume
+    slope, intercept = volume.scaling or Scaling(1, 0)
+    channels = []
+    for channel in stated:
+        colour = _colour(channel)
+        if len(stated) == 1 and colour in ("FFFFFF", "808080"):
+            colour = None  # Grey is how any single channel is shown.
+        ends = [as_object(channel.get("window")).get(key) for key in ("start", "end")]
+        shown = sorted(end * slope + intercept for end in ends if end is not None and is_number(end))
+        label = channel.get("label")
+        channels.append(
+            Channel("" if label is None else str(label), colour, (shown[0], shown[1]) if shown[1:] else None)
+        )
+    entries = tuple(map(Entry, _omero_settings(as_object(omero))))
+    return replace(volume, channels=tuple(channels), entries=volume.entries + entries)
+
+
+def _omero_settings(omero: Json) -> list[str]:
+    names = [f"omero.{key}" for key in omero if key not in _OMERO_KEYS]
+    names += [
+        f"omero.channels.{key}"
+        for channel in objects(omero.get("channels"))
+        for key, value in channel.items()
+        if key not in ("label", "color", "window") and value != _CHANNEL_DEFAULTS.get(key)
+    ]
+    return list(dict.fromkeys(names))
+
+
+def _colour(channel: Json) -> str | None:
+    found = re.fullmatch("#?([0-9A-F]{6})", str(channel.get("color")).upper())
+    return found[1] if found else None
+
+
+def omero_for(volume: Volume, old: Json) -> tuple[Json, set[str]]:
+    """The `omero` to write, if any, and the ledger's names that it keeps. `old` is a Zarr input's.
+
+    A channel with no display range has no window yet: see `with_windows`.
+    """
+    count = _channel_count(volume)
+    known = volume.channels if len(volume.channels) == count else ()
+    if not (known or volume.colour):
+        return {}, set()
+    if len(objects(old.get("channels"))) != len(known):
+        old = {}
+    channels = []
+    for index, settings in enumerate(objects(old.get("channels")) or [{"active": True}] * count):
+        name, colour, shown = known[index] if known else Channel()
+        if volume.colour and volume.dtype == np.uint8 and volume.same_quantity:
+            shown = shown or (0, 255)
+        usual = "FFFFFF" if count == 1 else _COLOURS[index % len(_COLOURS)]
+        channel = {key: value for key, value in settings.items() if key not in ("label", "window")}
+        channel |= {"color": colour or _colour(settings) or usual} | ({"label": name} if name else {})
+        if shown and all(map(math.isfinite, shown)):
+            channel["window"] = _window(float(shown[0]), float(shown[1]), as_object(settings.get("window")))
+        channels.append(channel)
+    rendering = _rendering(volume, old) if old else {"model": "color" if count > 1 else "greyscale"}
+    omero = {key: value for key, value in old.items() if key != "version"}
+    kept = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE, *_omero_settings(old)}
+    return omero | {"channels": channels, "rdefs": rendering}, kept
+
+
+def _window(start: float, end: float, old: Json) -> Json:
+    """The schema also wants the limits of the viewer's slider."""
+    is_same = (old.get("start"), old.get("end")) == (start, end)
+    limits = {key: old[key] for key in ("min", "max") if is_same and is_number(old.get(key))}
+    return {"min": start, "max": end, "start": start, "end": end} | limits
+
+
+def _rendering(volume: Volume, old: Json) -> Json:
+    """The plane that a viewer opens at moves with its axis."""
+    settings = dict(as_object(old.get("rdefs")))
+    for key, letter in (("defaultZ", "z"), ("defaultT", "t")):
+        plane, axis = settings.pop(key, None), volume.axis(letter)
+        if isinstance(plane, int) and is_number(plane) and axis is not None:
+            step, shift = volume.placement(letter).index_map
+            settings[key] = min(max(round((plane - shift) / step), 0), volume.shape[axis] - 1)
+    return settings
+
+
+def with_windows(omero: Json, levels: Iterator[Source]) -> Json:
+    """`omero` with a window that shows the data of `levels` for each channel that has none."""
+    channels = omero["channels"]
+    if all("window" in channel for channel in channels):
+        return omero
+    lows, highs = np.full(len(channels), np.inf), np.full(len(channels), -np.inf)
+    for source in levels:
+        for places, values in _samples(source):
+            if values.dtype.kind in "bc":
+                values = abs(values).astype("f4")
+            if source.volume.fill is not None:
+                values = np.where(values == source.volume.fill, np.nan, values)
+            if values.dtype.kind == "f":
+                values[np.isinf(values)] = np.nan
+            lows[places] = np.fmin(lows[places], np.fmin.reduce(values, axis=1))
+            highs[places] = np.fmax(highs[places], np.fmax.reduce(values, axis=1))
+        if source.volume.colour:
+            lows[:], highs[:] = lows.min(), highs.max()  # Separate ranges would change the hues.
+    windows = (
+        _window(low, high, {}) if low < high else _window(min(low, 0.0), max(high, 0.0) or 1.0, {})
+        for low, high in zip(lows.tolist(), highs.tolist(), strict=True)
+    )
+    pairs = zip(channels, windows, strict=True)
+    return omero | {"channels": [{"window": window} | channel for channel, window in pairs]}
+
+
+def _samples(source: Source) -> Iterator[tuple[slice, np.ndarray]]:
+    """Whole chunks from all over a level in C order, or all of a small one: some channels, and a row each."""
+    volume, axis, count = source.volume, source.volume.axis("c"), _channel_count(source.volume)
+    block = list(source.access.chunks or volume.shape)
+    for each in reversed(range(volume.ndim)):
+        times = max(_SAMPLE_BLOCK_BYTES // (math.prod(block) * volume.dtype.itemsize), 1)
+        block[each] = min(block[each] * times, volume.shape[each])
+    step = 1 if axis is None else block[axis]
+    one_channel = tuple(1 if each == axis else length for each, length in enumerate(volume.shape))
+    grid = Grid(one_channel, tuple(block), volume.order)
+    wanted = max(grid.count * _SAMPLE_BYTES // volume.nbytes, _FEWEST_SAMPLES)
+    # Even steps could fall in line with the grid, and meet only its dark edge.
+    spread = (int((0.5 + index * _GOLDEN_RATIO) % 1 * grid.count) for index in range(wanted))
+    for number in range(grid.count) if wanted >= grid.count else spread:
+        for first in range(0, count, step):
+            places = slice(first, min(first + step, count))
+            region = tuple(places if each == axis else part for each, part in enumerate(grid.region(number)))
+            values = np.empty(region_shape(region), volume.dtype)
+            source.read(region, values)
+            yield places, np.moveaxis(values, axis or 0, 0).reshape(places.stop - first, -1)
+
+
+def label_entries(volume: Volume, label: Json) -> list[Entry]:
+    """The entries for an `image-label`. Its link to the source image only says where it is stored."""
+    names = [key for key, value in label.items() if value and key not in ("version", "source", "properties")]
+    entries = {f"image-label.{name}": False for name in names}
+    for properties in objects(label.get("properties")):
+        for key, value in properties.items():
+            name = f"image-label.properties.{key}"
+            if key != "label-value":
+                entries[name] = entries.get(name) or _is_measurement(key, value)
+    every_axis = tuple(range(volume.ndim))
+    return [Entry(name, every_axis * is_measured, of_labels=True) for name, is_measured in entries.items()]
+
+
+def _is_measurement(name: str, value: object) -> bool:
+    words = {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", name)}
+    is_numeric = all(map(is_number, value if isinstance(value, list) else [value]))
+    return is_numeric and bool(words & _VOXEL_WORDS or words <= _MEASURE_WORDS)
+
+
+def image_label_for(volume: Volume, old: Json) -> tuple[Json, set[str]]:
+    """What is still true of a Zarr input's `image-label`, and the ledger's names that this keeps."""
+    kept = {entry.name for entry in volume.entries} & {entry.name for entry in label_entries(volume, old)}
+    label = {key: value for key, value in old.items() if f"image-label.{key}" in kept}
+    properties = [
+        {
+            key: value
+            for key, value in each.items()
+            if key == "label-value" or f"image-label.properties.{key}" in kept
+        }
+        for each in objects(old.get("properties"))
+    ]
+    return label | ({"properties": properties} if properties else {}), {Fact.LABELS, *kept}
