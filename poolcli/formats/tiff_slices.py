@@ -4,32 +4,99 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
-from collections.abc import Iterator
+import re
+import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from poolcli.errors import OutputError
+from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import move_axes
-from poolcli.formats.raw import byte_view, runs
+from poolcli.formats.raw import RawSink
+from poolcli.formats.slices import check_numbering, list_slices
+from poolcli.formats.tiff import descriptions
 from poolcli.formats.tiff import layout as tiff_layout
-from poolcli.formats.tiff.descriptions import calibration_notes
-from poolcli.formats.tiff.sink import Coded, SegmentTable
-from poolcli.formats.tiff.storage import START_BYTES, Storage
+from poolcli.formats.tiff.metadata import describe
+from poolcli.formats.tiff.pages import Codings, Directories, Page, locate, open_pages
+from poolcli.formats.tiff.series import Contents, Series
+from poolcli.formats.tiff.sink import Coded, SegmentFile, Storage
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Volume
-from poolcli.storage.local import write_at
 
 _MIN_DIGITS = 4
+_STK_PLANES = 33629
+_STACKED = re.compile(rb'images=(?!1\n)|"truncated"')
+_VALUE_CALIBRATION = re.compile(rb"\nc[f0-4]=.*")
 
 
 def open_source(path: Path, pick: str | None) -> Source:
-    from poolcli.formats.tiff.slice_source import open_folder
+    names = list_slices(path, (".tif", ".tiff", ".btf", ".tf8"))
+    if not names:
+        raise InputError(path, "the folder holds no TIFF slices and is not a Zarr store. Name a file in it.")
+    paths = [path / name for name in names]
+    codings: Codings = {}
+    with Directories(paths[0]) as file:
+        contents = Contents(file, codings, len(paths))
+        first = _only_series(contents)
+        pages = first.checked_pages(file.path)
+        # The files of one OME-TIFF say themselves how they fit together.
+        if len(linked := {page.path for page in pages}) > 1:
+            if strays := set(paths) - linked:
+                raise InputError(
+                    min(strays), f"it is not part of the OME-TIFF {names[0]}. Name that file instead."
+                )
+            volume, others = describe(contents, first, pages[0].coding), []
+        else:
+            axis, warnings = check_numbering(path, names)
+            volume, others = describe(contents, first, pages[0].coding, len(paths), axis), paths[1:]
+            contents.warnings += warnings
+        curve = _VALUE_CALIBRATION.findall(file.description(file.first))
+    for other in others:
+        with Directories(other) as file:
+            pages += _slice_pages(file, first, codings, curve, len(paths))
+    source = open_pages(pages, volume, (path, *first.companions))
+    source.warnings = tuple(contents.warnings)
+    return source
 
-    return open_folder(path)
+
+def _slice_pages(
+    file: Directories, first: Series, codings: Codings, curve: list[bytes], count: int
+) -> list[Page]:
+    """The pages of a further slice, which must be like the first."""
+    advice = "Move it out of the folder, or export it like the others."
+    description = file.description(file.first)
+    if _VALUE_CALIBRATION.findall(description) != curve:
+        raise InputError(file.path, f"its values are calibrated unlike those of the first slice. {advice}")
+    # A lone page like the first needs no second opinion from tifffile.
+    lone = (
+        len(file.chain()) == 1
+        and not _STACKED.search(description)
+        and _STK_PLANES not in file.tags(file.first)
+    )
+    if lone and first.shape == first.coding.shape:
+        page = locate(file, file.first, codings)
+        if page.coding.content == first.coding.content:
+            return [page]
+    series = _only_series(Contents(file, codings, count))
+    if (series.shape, series.coding.content) != (first.shape, first.coding.content):
+        ours, theirs = (f"{each.shape} {each.coding.type_name}" for each in (series, first))
+        problem = (
+            "its pages are laid out unlike the first slice's"
+            if ours == theirs
+            else f"it is {ours}, but the first slice is {theirs}"
+        )
+        raise InputError(file.path, f"{problem}. {advice}")
+    return series.checked_pages(file.path)
+
+
+def _only_series(contents: Contents) -> Series:
+    if len(contents.major) > 1:
+        problem = "it holds several images, so it is not one slice. Name the file itself, with --series."
+        raise InputError(contents.file.path, problem)
+    return contents.major[0]
 
 
 @dataclass(frozen=True)
@@ -43,22 +110,21 @@ class _Slices:
     convention: str
     calibration: dict[str, Any]
 
-    def storage_of(self, number: int) -> Storage:
+    def described(self, number: int) -> tuple[Storage, set[str]]:
         """Each slice records its own place, so any run of them still lies where it did."""
-        calibration = dict(self.calibration)
-        if "spacing" in calibration or "zorigin" in calibration:
-            calibration["zorigin"] = calibration.get("zorigin", 0.0) - number
-        header = tiff_layout.header_of(self.volume)
-        # An ImageJ stack's Info and LUTs describe the whole, and can be larger than a slice.
-        header = replace(header, notes={}) if header.kind != "shaped" else header
-        return tiff_layout.described(
-            self.storage, self.volume, self.axes, header, self.convention, calibration
-        )
+        notes = dict(self.calibration)
+        if "spacing" in notes or "zorigin" in notes:
+            notes["zorigin"] = notes.get("zorigin", 0.0) - number
+        # The first slice alone is read for metadata, and a description can be larger than a slice.
+        volume = replace(self.volume, description="") if number else self.volume
+        header = tiff_layout.header_of(volume)
+        tags, kept = descriptions.describe(volume, self.axes, header, self.convention, notes)
+        return replace(self.storage, tags=tags), kept
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
     warnings: list[str] = []
-    volume = tiff_layout.straightened(volume, warnings)
+    volume, kept = tiff_layout.straightened(volume)
     header = tiff_layout.header_of(volume)
     samples = volume.colour or (header.sample_axis is not None and header.sample_axis == volume.axis("c"))
     page = "yxc" if samples else "yx"
@@ -77,26 +143,33 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     letter = "z" if across is None else volume.axes[across]
     moved_from = (across, *(volume.axis(slot) for slot in page))
     volume = move_axes(volume, moved_from, letter + page, fortran=False)
-    if volume.channel_names and letter == "c":
-        warnings.append("A folder of slices cannot hold the channels' names. Write .tif to keep them.")
 
     one = move_axes(volume, tuple(range(1, volume.ndim)), page, fortran=False)
-    one = replace(one, channels=() if letter == "c" else one.channels)
+    of_stack = {"Labels", *["LUTs"] * (letter == "c")}
+    entries = tuple(entry for entry in one.entries if entry.name not in of_stack)
+    one = replace(one, channels=() if letter == "c" else one.channels, entries=entries)
     axes = page.upper().replace("C", "S")
-    calibration = calibration_notes(volume)
-    imagej = bool(calibration or one.placement("x").spacing) and tiff_layout.fits_imagej(one, axes)
-    imagej = imagej and ("unit" not in calibration or one.placement("x").spacing is not None)
+    calibration = descriptions.calibration_notes(volume)
+    sized = one.placement("x").spacing is not None
+    imagej = bool(calibration or sized or header.kind == "imagej") and tiff_layout.fits_imagej(one, axes)
+    convention = "imagej" if imagej and ("unit" not in calibration or sized) else "json"
+    volume, one = (tiff_layout.with_held_scaling(each, header, convention) for each in (volume, one))
     if not volume.axes_assumed or letter != "z":
         calibration["stackaxis"] = letter
+    if convention == "json":
+        calibration["axes"] = axes
     storage = tiff_layout.plan_storage(one, axes, moved_from[1:], target, header, warnings)
-    access = tiff_layout.access_to(storage)
+    access = storage.access
     if access.chunks is not None:
         # At worst every slice is begun before any is finished.
         held = volume.shape[0] * (access.held_bytes + 1024) if storage.segment_count > 1 else 0
         access = replace(access, chunks=(1, *access.chunks), held_bytes=held)
-    slices = _Slices(one, axes, storage, "imagej" if imagej else "json", calibration)
+    slices = _Slices(one, axes, storage, convention, calibration)
+    kept |= slices.described(0)[1]
+    if letter == "c" and volume.shape[0] > 1:
+        kept -= {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE}
     compressed = storage.codec is not None
-    return Layout(volume, moved_from, (target.path.name,), access, compressed, tuple(warnings), slices)
+    return Layout(volume, moved_from, (target.path.name,), access, compressed, tuple(warnings), slices, kept)
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
@@ -111,7 +184,9 @@ class _SliceSink(Sink):
         self._folder = folder
         self._digits = max(_MIN_DIGITS, len(str(count - 1)))
         self._slices = slices
-        self._unfinished: dict[int, SegmentTable] = {}
+        self._unfinished: dict[int, SegmentFile] = {}
+        self._starts: dict[int, int] = {}
+        self._creating = threading.Lock()
 
     def encode(self, region: Region, block: np.ndarray) -> list[tuple[int, Coded]] | None:
         storage = self._slices.storage
@@ -119,34 +194,26 @@ class _SliceSink(Sink):
         if not storage.verbatim:
             return [(number, list(storage.encode(region[1:], plane))) for number, plane in planes]
         for number, plane in planes:
-            self._write_verbatim(number, region[1:], plane)
+            with self._creating:
+                if number not in self._starts:
+                    self._starts[number] = self._slices.described(number)[0].create(self._path(number))
+            with contextlib.closing(
+                RawSink(self._path(number), self._slices.volume, offset=self._starts[number])
+            ) as sink:
+                sink.encode(region[1:], plane)
+                sink.finish()
         return None
 
     def store(self, encoded: list[tuple[int, Coded]]) -> None:
         for number, coded in encoded:
-            table = self._unfinished.pop(number, None) or SegmentTable(self._slices.storage)
-            with self._opened(number) as descriptor:
-                table.write(descriptor, coded)
-                if table.missing:
-                    self._unfinished[number] = table
-                else:
-                    table.finish(descriptor, self._slices.storage_of(number))
+            file = self._unfinished.pop(number, None) or SegmentFile(
+                self._path(number), self._slices.described(number)[0]
+            )
+            file.write(coded)
+            if file.missing:
+                self._unfinished[number] = file
+            else:
+                file.finish()
 
-    def _write_verbatim(self, number: int, region: Region, plane: np.ndarray) -> None:
-        starts, length = runs(self._slices.volume.shape, region, plane.itemsize)
-        view = byte_view(plane)
-        with self._opened(number) as descriptor:
-            for position, start in zip(range(0, len(view), length), starts, strict=True):
-                write_at(descriptor, view[position : position + length], START_BYTES + start)
-            # Exactly one block holds a slice's first voxel.
-            if not any(part.start for part in region):
-                SegmentTable(self._slices.storage).finish(descriptor, self._slices.storage_of(number))
-
-    @contextlib.contextmanager
-    def _opened(self, number: int) -> Iterator[int]:
-        path = self._folder / f"slice_{number:0{self._digits}d}.tif"
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    def _path(self, number: int) -> Path:
+        return self._folder / f"slice_{number:0{self._digits}d}.tif"

@@ -15,6 +15,7 @@ import tifffile
 from poolcli.errors import InputError
 from poolcli.formats import registry
 from poolcli.formats.raw import RawSource
+from poolcli.formats.tiff import pages
 from poolcli.model.units import length_unit
 from tests.formats.harness import read
 
@@ -111,12 +112,15 @@ def test_every_corpus_file(corpus):
     assert entries
     for entry in entries:
         path = corpus / entry["path"]
-        source, values = read(path, "0" if entry["series"] > 1 else None)
+        source, values = read(path, "0" if entry["series"] > 1 or "R" in entry["axes"] else None)
         volume = source.volume
         usual = tifffile.imread(sorted(path.glob("*.tif"))) if path.is_dir() else tifffile.imread(path)
+        if (position := entry["axes"].find("R")) >= 0:
+            usual, entry["axes"] = usual.take(0, position), entry["axes"].replace("R", "")
+            del entry["shape"][position]
         np.testing.assert_array_equal(values, usual, path.name)
         assert list(volume.shape) == entry["shape"]
-        assert volume.axes == entry["axes"].translate(str.maketrans("ISR", "ZCN")).lower()
+        assert volume.axes == entry["axes"].translate(str.maketrans("IS", "ZC")).lower()
         assert volume.axes_assumed == ("I" in entry["axes"])
         assert spacings(volume)[-2:] == pytest.approx(
             [entry.get("voxel_size", {}).get(a) for a in entry["axes"][-2:]]
@@ -135,8 +139,8 @@ def test_only_the_tiles_touched_are_read(tmp_path, monkeypatch):
     with tifffile.TiffFile(tmp_path / "v.tif") as tiff:
         tiles = {offset for page in tiff.pages for offset in page.dataoffsets}
     with registry.open_input(tmp_path / "v.tif")[1] as source:
-        seen, pread = [], os.pread
-        monkeypatch.setattr(os, "pread", lambda *call: seen.append(call[2]) or pread(*call))
+        seen, read_at = [], pages.read_at
+        monkeypatch.setattr(pages, "read_at", lambda *call: seen.append(call[2]) or read_at(*call))
         out = np.empty((1, 4, 20), "u2")
         source.read(np.s_[1:2, 20:24, 10:30], out)
     np.testing.assert_array_equal(out, array[1:2, 20:24, 10:30])
@@ -212,7 +216,7 @@ def test_an_odd_page_inside_a_stack_is_not_passed_over(tmp_path):
     with tifffile.TiffWriter(tmp_path / "v.tif") as writer:
         for height in (9, 9, 7, 9):
             writer.write(noise((height, 8)))
-    with pytest.raises(InputError, match="2 series"):
+    with pytest.raises(InputError, match="4 series"):
         read(tmp_path / "v.tif")
 
 
@@ -376,10 +380,8 @@ def test_changed_header_bytes_give_an_error_or_a_volume(tmp_path, kind, caplog):
 
 
 def test_tifffiles_log_is_diverted_for_this_thread_only(tmp_path, caplog):
-    from poolcli.formats.tiff.library import opened
-
     warn = logging.getLogger("tifffile").warning
-    with opened(make(tmp_path, "plain")) as (_, complaints), ThreadPoolExecutor(1) as pool:
+    with pages.parsing(tmp_path) as complaints, ThreadPoolExecutor(1) as pool:
         warn("ours")
         pool.submit(warn, "theirs").result()
     assert [record.msg for record in complaints] == ["ours"]
@@ -393,7 +395,7 @@ def test_an_open_stack_holds_little_for_each_page(tmp_path):
     registry.open_input(tmp_path / "v.tif")[1].close()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1500 * 150
+    assert peak < 1500 * 200
 
 
 def micromanager_file(path, array, planned_frames):

@@ -9,7 +9,7 @@ import tifffile
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Target
-from poolcli.formats.tiff import create_sink, plan_output, storage
+from poolcli.formats.tiff import create_sink, plan_output, sink
 from poolcli.model.geometry import Geometry, IndexMap, Placement
 from poolcli.model.volume import Volume
 from tests.formats.harness import as_laid_out, describe, read, write
@@ -186,7 +186,7 @@ def test_chunks_give_tiles(tmp_path, compress, dtype, width):
 
 @pytest.mark.parametrize("compress", [None, "gzip"])
 def test_bigtiff_is_chosen_by_size(tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(storage, "_CLASSIC_LIMIT", 4000)
+    monkeypatch.setattr(sink, "_CLASSIC_LIMIT", 4000)
     for slices, big in ((2, False), (20, True)):
         array = noise((slices, 10, 10))
         write(tmp_path, "v.tif", array, describe(array, "zyx"), compress=compress)
@@ -239,10 +239,10 @@ def test_corpus_files_keep_their_shape_and_calibration(corpus, tmp_path):
 
 def test_voxels_past_4_gib(tmp_path):
     volume = replace(Volume.plain((5, 2**15, 2**15), np.dtype("u1")), axes="zyx")
-    sink = create_sink(plan_output(volume, Target(tmp_path / "v.tif", ".tif")), tmp_path / "v.tif")
+    output = create_sink(plan_output(volume, Target(tmp_path / "v.tif", ".tif")), tmp_path / "v.tif")
     corner, values = np.s_[4:5, 32760:32768, 32760:32768], noise((1, 8, 8), "u1")
-    sink.encode(corner, values)  # The rest stays a hole, which takes no disk.
-    sink.finish()
+    output.encode(corner, values)  # The rest stays a hole, which takes no disk.
+    output.finish()
     np.testing.assert_array_equal(
         tifffile.memmap(tmp_path / "v.tif", page=4, mode="r")[corner[1:]], values[0]
     )

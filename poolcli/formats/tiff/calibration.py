@@ -3,53 +3,125 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 from xml.etree.ElementTree import Element
 
-from poolcli.formats.tiff import tags
+import numpy as np
+from tifffile import RESUNIT
+
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.units import convert_length, length_unit, time_unit
 
-_TAG_UNITS = {tags.CENTIMETRE: "cm", 4: "mm", 5: "um"}
+_TAG_UNITS = {RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm", RESUNIT.MICROMETER: "um"}
 _PRINTER_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 360, 400, 600, 720, 1200, 2400, 4800)
 _MAX_WHOLE_DPI = 2400
 _OTHER_LENGTHS = {"pm": (0.01, "angstrom"), "dm": (10.0, "cm"), "km": (1e3, "m"), "in": (25.4, "mm")}
-
-
-class Resolution(NamedTuple):
-    """The resolution tags, as the size of a pixel in their unit."""
-
-    x: float | None
-    y: float | None
-    unit: int
+_STAGE_JITTER = 0.25  # Of a voxel.
 
 
 @dataclass
 class Calibration:
-    """By axis letter. Lengths are converted to the first unit that is given."""
+    """By axis letter. The first value given for an axis counts, and so does the first unit of length."""
 
     spacing: dict[str, float] = field(default_factory=dict)
     origin: dict[str, float] = field(default_factory=dict)
     unit: str | None = None
     time_unit: str | None = None
+    descending: bool = False
+    """Slices run against the z axis."""
+    uneven: bool = False
+    """Slices lie at no one distance from each other, whatever else the file says."""
 
     def set_spacing(self, letter: str, value: object, unit: object) -> None:
-        if length := self._length(value, unit):
+        if letter == "t":
+            if (step := number(value)) and step > 0 and "t" not in self.spacing:
+                self.spacing["t"], self.time_unit = step, time_unit(str(unit))
+        elif not (letter == "z" and self.uneven) and (length := self._length(value, unit)):
             self.spacing.setdefault(letter, abs(length))
 
-    def set_origin(self, letter: str, value: object, unit: object) -> None:
-        if (length := self._length(value, unit)) is not None:
-            self.origin[letter] = length
-
-    def set_time_step(self, value: object, unit: object) -> None:
-        if (step := number(value)) and step > 0 and "t" not in self.spacing:
-            self.spacing["t"], self.time_unit = step, time_unit(str(unit))
-
     def geometry(self, letters: str) -> Geometry:
-        placements = tuple(Placement(self.spacing.get(letter), self.origin.get(letter)) for letter in letters)
         sized = any(letter in self.spacing for letter in letters if letter != "t")
-        return Geometry(placements, self.unit if sized else None, self.time_unit if "t" in letters else None)
+        units = (self.unit if sized else None, self.time_unit if "t" in letters else None)
+        if not (self.descending and "z" in letters):
+            return Geometry(
+                tuple(Placement(self.spacing.get(a), self.origin.get(a)) for a in letters), *units
+            )
+        steps = np.diag([self.spacing.get("x", 1.0), self.spacing.get("y", 1.0), -self.spacing["z"]])
+        directions = dict(zip("xyz", map(tuple, steps.tolist()), strict=True))
+        placements = tuple(Placement(self.spacing.get(a), direction=directions.get(a)) for a in letters)
+        return Geometry(placements, *units, position=tuple(self.origin.get(letter, 0.0) for letter in "xyz"))
+
+    def add_ome(self, pixels: Element) -> set[str]:
+        """Returns the planes' attributes that the geometry accounts for."""
+        for axis in "XYZ":
+            size = f"PhysicalSize{axis}"
+            self.set_spacing(axis.lower(), pixels.get(size), pixels.get(f"{size}Unit", "um"))
+        self.set_spacing("t", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
+        planes = pixels.findall("{*}Plane")
+        return {f"Position{axis}" for axis in "XYZ" if self._add_positions(planes, axis)}
+
+    def _add_positions(self, planes: list[Element], axis: str) -> bool:
+        letter, listed = axis.lower(), []
+        for plane in planes:
+            position = self._length(plane.get(f"Position{axis}"), plane.get(f"Position{axis}Unit", "um"))
+            if position is not None:
+                listed.append([*(number(plane.get(f"The{each}")) or 0 for each in "TCZ"), position])
+        if not listed:
+            return True
+        table = np.array(sorted(listed))
+        slices, positions = table[:, 2] * (axis == "Z"), table[:, 3]
+        in_first = ~table[:, :2].any(axis=1)
+        first, at, step = positions[in_first], slices[in_first], 0.0
+        if len(first) and np.ptp(at) and np.ptp(first):
+            step = float((first[-1] - first[0]) / np.ptp(at))
+            if np.abs(first - first[0] - step * (at - at[0])).max() > _STAGE_JITTER * abs(step):
+                self.uneven = True
+                self.spacing.pop("z", None)
+                return False
+            self.descending = step < 0
+            step = math.copysign(self.spacing.setdefault("z", abs(step)), step)
+        # A stage position places nothing unless the voxel size is known too.
+        if not len(first) or letter not in self.spacing:
+            return not positions.any()
+        self.origin[letter] = origin = float(first[0] - step * at[0])
+        return bool(np.abs(positions - origin - step * slices).max() <= _STAGE_JITTER * self.spacing[letter])
+
+    def add_notes(self, notes: dict[str, Any], page: Any, *, imagej: bool, stacked: bool) -> None:
+        """The resolution tags and ImageJ's fields, which tifffile's users also put in its JSON description."""
+        unit = str(notes.get("unit", ""))
+        in_inches = unit.startswith("inch")
+        unit = "in" if in_inches else unit
+        units = {letter: notes.get(f"{letter}unit", unit) for letter in "xyz"}
+        for letter in "xy":
+            self.set_spacing(letter, notes.get(f"{letter}spacing"), units[letter])
+        sizes = [_pixel_size(page.tags.valueof(f"{axis}Resolution")) for axis in "XY"]
+        tag_unit = RESUNIT.INCH if in_inches else page.tags.valueof("ResolutionUnit", RESUNIT.INCH)
+        tag_unit = tag_unit if isinstance(tag_unit, int) else RESUNIT.NONE
+        is_length = bool(length_unit(unit)) or unit == "pm"
+        if is_length and (imagej or tag_unit not in _TAG_UNITS):
+            # Outside ImageJ, 1 by 1 is what tifffile writes when it is told no resolution.
+            usable = imagej or sizes != [1, 1]
+        elif imagej and tag_unit == RESUNIT.NONE:
+            usable = sizes != [1, 1]
+        else:
+            units |= dict.fromkeys("xy", _TAG_UNITS.get(tag_unit, "in"))
+            # ITK always writes its voxel size, and 0.1 mm is 254 dpi.
+            measured = page.software == "InsightToolkit" or not _is_nominal(sizes, tag_unit)
+            usable = measured and "x" not in self.spacing
+        for letter, size in zip("xy", sizes if usable else (), strict=False):
+            self.set_spacing(letter, size, units[letter])
+        if self.spacing or not (in_inches or (notes.get("spacing") == 1 and not is_length)):
+            # ImageJ leaves out a spacing of 1.
+            implied = 1 if imagej and stacked and (is_length or in_inches) else None
+            self.set_spacing("z", notes.get("spacing", implied), units["z"])
+        for letter in "xyz":
+            # ImageJ gives the index at which the coordinate is 0.
+            if (index := number(notes.get(f"{letter}origin"))) is not None:
+                self.origin[letter] = 0.0 - index * self.spacing.get(letter, 1.0)
+        self.set_spacing("t", notes.get("finterval"), notes.get("tunit", "s"))
 
     def _length(self, value: object, unit: object) -> float | None:
         length = number(value)
@@ -65,95 +137,60 @@ def number(value: Any) -> float | None:
         parsed = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
-    return parsed if math.isfinite(parsed) else None
+    return parsed if abs(parsed) < 1e100 else None
 
 
-def read_resolution(page: Any) -> Resolution:
-    def pixel_size(code: int) -> float | None:
-        value = page.tags.valueof(code)
-        usable = isinstance(value, tuple) and len(value) == 2 and min(value) > 0
-        return value[1] / value[0] if usable else None
-
-    unit = page.tags.valueof(tags.RESOLUTION_UNIT)
-    unit = int(unit) if isinstance(unit, int) else tags.INCH
-    return Resolution(pixel_size(tags.X_RESOLUTION), pixel_size(tags.Y_RESOLUTION), unit)
+def _pixel_size(resolution: object) -> float | None:
+    match resolution:
+        case (int(pixels), int(length)) if min(pixels, length) > 0:
+            return length / pixels
+    return None
 
 
-def add_resolution(found: Calibration, resolution: Resolution) -> None:
-    """Take the tags as a voxel size unless they are a default, or meant for a printer or screen."""
-    x, y, tag_unit = resolution
-    if x is None or y is None or (x, y) == (1, 1) or "x" in found.spacing:
-        return
-    if tag_unit == tags.INCH:
-        dpi = 1 / x
-        if _is_printers(dpi) or (dpi <= _MAX_WHOLE_DPI and abs(dpi - round(dpi)) < 1e-6):
-            return
-    elif tag_unit not in _TAG_UNITS or (tag_unit == tags.CENTIMETRE and _is_printers(2.54 / x)):
-        return
-    for letter, size in (("x", x), ("y", y)):
-        found.set_spacing(letter, size, _TAG_UNITS.get(tag_unit, "in"))
-
-
-def _is_printers(dpi: float) -> bool:
+def _is_nominal(sizes: list[float | None], tag_unit: int) -> bool:
+    """Whether the resolution tags are a default, or meant for a printer or screen."""
+    x, y = sizes
+    if not x or not y or x == y == 1 or tag_unit not in (RESUNIT.INCH, *_TAG_UNITS):
+        return True
+    dpi = {RESUNIT.INCH: 1 / x, RESUNIT.CENTIMETER: 2.54 / x}.get(tag_unit, 0)
+    whole = tag_unit == RESUNIT.INCH and dpi <= _MAX_WHOLE_DPI and abs(dpi - round(dpi)) < 1e-6
     # Converters round dots per centimetre to two decimals, or fewer.
-    return any(abs(dpi - usual) < 0.002 * min(usual, 300) for usual in _PRINTER_DPI)
+    return whole or any(abs(dpi - usual) < 0.002 * min(usual, 300) for usual in _PRINTER_DPI)
 
 
-def add_notes(found: Calibration, notes: dict[str, Any], resolution: Resolution, *, imagej: bool) -> None:
-    """ImageJ's fields, which tifffile's users also put in its JSON description."""
-    unit = str(notes.get("unit", ""))
-    in_inches = unit.startswith("inch")
-    unit = "in" if in_inches else unit
-    units = {letter: notes.get(f"{letter}unit", unit) for letter in "xyz"}
-    for letter in "xy":
-        found.set_spacing(letter, notes.get(f"{letter}spacing"), units[letter])
-    if in_inches:
-        add_resolution(found, resolution._replace(unit=tags.INCH))
-    elif length_unit(unit) and (imagej or resolution.unit not in _TAG_UNITS):
-        # Outside ImageJ, 1 by 1 is what tifffile writes when it is told no resolution.
-        if imagej or resolution[:2] != (1, 1):
-            found.set_spacing("x", resolution.x, units["x"])
-            found.set_spacing("y", resolution.y, units["y"])
-    elif imagej and resolution.unit == tags.NO_UNIT and resolution[:2] != (1, 1):
-        found.set_spacing("x", resolution.x, None)
-        found.set_spacing("y", resolution.y, None)
-    else:
-        add_resolution(found, resolution)
-    uncalibrated = not found.spacing and (in_inches or (notes.get("spacing") == 1 and not length_unit(unit)))
-    if not uncalibrated:
-        found.set_spacing("z", notes.get("spacing"), units["z"])
-    for letter in "xyz":
-        # ImageJ gives the index at which the coordinate is 0.
-        if (index := number(notes.get(f"{letter}origin"))) is not None:
-            found.origin[letter] = 0.0 - index * found.spacing.get(letter, 1.0)
-    found.set_time_step(notes.get("finterval"), notes.get("tunit", "s"))
-
-
-def add_ome(found: Calibration, image: Element) -> None:
-    for pixels in image.iterfind("{*}Pixels"):
-        for axis in "XYZ":
-            size = f"PhysicalSize{axis}"
-            found.set_spacing(axis.lower(), pixels.get(size), pixels.get(f"{size}Unit", "um"))
-        found.set_time_step(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
-        planes = pixels.iterfind("{*}Plane")
-        first = next(
-            (plane for plane in planes if all(plane.get(f"The{a}", "0") == "0" for a in "ZCT")), None
+def vendor_sizes(page: Any, micromanager: dict[str, Any]) -> Iterator[tuple[str, object, object]]:
+    """The letters of some axes, their step and its unit, for each one that a vendor's metadata states."""
+    tiff = page.parent
+    yield "xy", micromanager.get("PixelSize_um"), "um"
+    yield "z", micromanager.get("z-step_um"), "um"
+    yield "t", micromanager.get("Interval_ms"), "ms"
+    lsm, fei, sis = (
+        tiff.lsm_metadata or {},
+        (tiff.fei_metadata or {}).get("Scan", {}),
+        tiff.sis_metadata or {},
+    )
+    for letter, metres in (
+        *((axis.lower(), lsm.get(f"VoxelSize{axis}")) for axis in "XYZ"),
+        *(("x", fei.get("PixelWidth")), ("y", fei.get("PixelHeight"))),
+        *((letter, sis.get(f"pixelsize{letter}")) for letter in "xy"),
+    ):
+        yield letter, convert_length(number(metres) or 0, "m", "um"), "um"
+    yield "t", lsm.get("TimeIntervall"), "s"
+    if page.is_svs and (stated := re.search(r"\|\s*MPP\s*=([^|]+)", page.description)):
+        yield "xy", stated[1], "um"
+    sem = tiff.sem_metadata or {}
+    if len(size := sem.get("ap_image_pixel_size") or sem.get("ap_pixel_size", ())) == 3:
+        yield "xy", size[1], size[2]
+    for name, _, _, step, unit in (tiff.fluoview_metadata or {}).get("Dimensions", ()):
+        if name.lower() in ("x", "y", "z", "t") and (length_unit(unit) or time_unit(unit)):
+            yield name.lower(), step, unit
+    if (stk := tiff.stk_metadata or {}).get("SpatialCalibration"):
+        yield from (
+            (axis.lower(), stk.get(f"{axis}Calibration"), stk.get("CalibrationUnits")) for axis in "XY"
         )
-        for axis in "XYZ":
-            # A stage position places nothing unless the voxel size is known too.
-            if first is not None and axis.lower() in found.spacing:
-                position = f"Position{axis}"
-                found.set_origin(axis.lower(), first.get(position), first.get(f"{position}Unit", "um"))
-
-
-def add_micromanager(found: Calibration, summary: dict[str, Any]) -> None:
-    for letter, key in (("x", "PixelSize_um"), ("y", "PixelSize_um"), ("z", "z-step_um")):
-        found.set_spacing(letter, summary.get(key), "um")
-    found.set_time_step(summary.get("Interval_ms"), "ms")
-
-
-def add_lsm(found: Calibration, info: dict[str, Any]) -> None:
-    for axis in "XYZ":
-        if metres := number(info.get(f"VoxelSize{axis}")):
-            found.set_spacing(axis.lower(), convert_length(metres, "m", "um"), "um")
-    found.set_time_step(info.get("TimeIntervall"), "s")
+        yield "z", np.median(stk.get("ZDistance", 0)), stk.get("CalibrationUnits")
+    if (plane := (tiff.metaseries_metadata or {}).get("PlaneInfo", {})).get("spatial-calibration-state"):
+        for letter in "xy":
+            yield letter, plane.get(f"spatial-calibration-{letter}"), plane.get("spatial-calibration-units")
+    if page.is_bif and (scan := re.search(rb'ScanRes="([\d.]+)"', page.tags.valueof("XMP", b""))):
+        yield "xy", scan[1], "um"

@@ -1,39 +1,79 @@
-"""The tags that describe an output: ImageJ's description, tifffile's JSON, colours and resolution."""
+"""The tags that describe an output, in ImageJ's, OME's or tifffile's convention, and what each of them keeps."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
+import re
 from fractions import Fraction
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-from poolcli.formats.tiff import tags
-from poolcli.formats.tiff.header import TiffHeader
-from poolcli.formats.tiff.storage import Tag
+import numpy as np
+import tifffile
+from tifffile import PHOTOMETRIC
+
+from poolcli.formats.attributes import value_now
+from poolcli.formats.tiff.calibration import number
+from poolcli.formats.tiff.header import GDAL_NODATA, IMAGEJ_CURVE, OME_NOTES, TiffHeader, as_list, imagej_line
+from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
 from poolcli.model.volume import Volume
 
-_MAX_LONG = 2**32 - 1
-_IMAGEJ_UNITS = {"um": "micron", "angstrom": "\\u00C5", "m": "meter", "s": "sec"}
-_IMAGEJ_DISPLAY = ("mode", "loop", "fps")
-_IMAGEJ_VALUE_SCALE = ("min", "max", "cf", "c0", "c1", "c2", "c3", "c4", "vunit")
-_REWRITTEN_NOTES = {
-    *("shape", "axes", "truncated", "batch", "labels", "description", "channel_names", "stackaxis"),
-    *("unit", "xunit", "yunit", "zunit", "spacing", "xspacing", "yspacing", "finterval", "tunit"),
-    *("xorigin", "yorigin", "zorigin"),
-    *("min", "max", "mean", "median", "std", "sum", "range"),
+OME_TYPES = {
+    "bool": "bit",
+    **{name: name for name in ("uint8", "int8", "uint16", "int16", "uint32", "int32")},
+    "float32": "float",
+    "float64": "double",
+    "complex64": "complex",
+    "complex128": "double-complex",
 }
-_SIZE_WORDS = ("size", "spacing", "resolution", "scale", "increment", "position", "origin")
+_OME_NAMESPACE = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+_OME_UNITS = {"um": "\u00b5m", "angstrom": "\u00c5", "us": "\u00b5s", None: "pixel"}
+_MAX_LISTED_PLANES = 10_000
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_IMAGEJ_UNITS = {"um": "micron", "angstrom": "\\u00C5", "m": "meter", "s": "sec"}
+_MAX_LONG = 2**32 - 1
+_CHANNEL_FACTS = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE}
+_SAMPLES_NEEDED = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.SEPARATED: 4, PHOTOMETRIC.YCBCR: 3}
+
+Tags = dict[str, Any]
+"""Keywords of tifffile's writer."""
 
 
-def own_notes(header: TiffHeader) -> dict[str, Any]:
-    """The fields of an input's JSON description, less those that pooling may make false."""
-    notes = header.notes if "shape" in header.notes else {}
-    return {
-        key: value
-        for key, value in notes.items()
-        if key not in _REWRITTEN_NOTES and not any(word in key.lower() for word in _SIZE_WORDS)
-    }
+def describe(
+    volume: Volume, axes: str, header: TiffHeader, convention: str, calibration: dict[str, Any]
+) -> tuple[Tags, set[str]]:
+    """The tags that say what the volume is, and the metadata that they keep besides its geometry."""
+    imagej = convention == "imagej"
+    kept: set[str] = {Fact.AXIS_NAMES, Fact.LABELS, Fact.DESCRIPTION, Fact.FILL_VALUE, *_CHANNEL_FACTS}
+    tags = _colour_tags(volume, axes, header, kept, imagej=imagej) | (
+        resolution_tags(volume, imagej=imagej) or {}
+    )
+    extra = tags["extratags"]
+    if imagej:
+        text, fields = _imagej(volume, axes, header, calibration, kept)
+        extra += tifffile.imagej_metadata_tag(fields, "<")
+    else:
+        text = _ome(volume, axes, header, kept) if convention == "ome" else _json(volume, calibration, kept)
+    if convention != "ome" or volume.geometry.time_unit:
+        kept.add(Fact.TIME_STEP)
+    if volume.fill is not None:
+        extra.append(
+            (
+                GDAL_NODATA,
+                2,
+                0,
+                str(float(volume.fill) if volume.dtype.kind == "f" else int(volume.fill)),
+                False,
+            )
+        )
+    for name, (code, kind, value) in header.tags.items():
+        if volume.has(name):
+            extra.append((code, kind, len(value), value, True))
+            kept.add(name)
+    return tags | {"description": text.encode("ascii", "backslashreplace")}, kept
 
 
 def calibration_notes(volume: Volume) -> dict[str, Any]:
@@ -53,140 +93,219 @@ def calibration_notes(volume: Volume) -> dict[str, Any]:
     return notes
 
 
-def json_tags(volume: Volume, axes: str | None, header: TiffHeader, calibration: dict[str, Any]) -> list[Tag]:
+def _own_notes(volume: Volume) -> dict[str, Any]:
+    """Labels and channels, for descriptions that have no field for them."""
+    names, colours, ranges = zip(*volume.channels, strict=True) if volume.channels else ((), (), ())
+    ranges = tuple(each and tuple(map(float, each)) for each in ranges)
+    notes = {"channel_names": names, "channel_colours": colours, "display_ranges": ranges}
+    return {key: value for key, value in notes.items() if any(value)} | (
+        {"labels": True} if volume.labels else {}
+    )
+
+
+def _json(volume: Volume, calibration: dict[str, Any], kept: set[str]) -> str:
     notes: dict[str, Any] = {"shape": list(volume.shape)}
-    if axes:
-        notes["axes"] = axes
-    if axes and "Q" in axes and not volume.axes_assumed:
-        notes["batch"] = True
     notes |= {f"{letter}spacing": volume.placement(letter).spacing for letter in "xy"} | calibration
-    notes |= {"channel_names": list(volume.channel_names), "description": volume.description}
-    notes["labels"] = volume.labels
-    stated = {key: value for key, value in notes.items() if value}
-    return [Tag.text(tags.DESCRIPTION, json.dumps(stated | own_notes(header)))]
+    notes |= _own_notes(volume) | {"description": volume.description}
+    notes = {key: value for key, value in notes.items() if value}
+    for entry in volume.entries:
+        # These would be read back as the description's own fields.
+        reserved = entry.name in notes or entry.name in ("axes", "truncated", "unit", "spacing", "labels")
+        if not reserved and (value := value_now(volume, entry)) is not None:
+            notes[entry.name] = value
+            kept.add(entry.name)
+    return json.dumps(notes)
 
 
-def imagej_tags(volume: Volume, axes: str, header: TiffHeader, calibration: dict[str, Any]) -> list[Tag]:
+def _ramp(colour: str | None) -> np.ndarray:
+    return np.outer(list(bytes.fromhex(colour or "FFFFFF")), np.linspace(0, 1, 256)).round().astype(np.uint8)
+
+
+def _imagej(
+    volume: Volume, axes: str, header: TiffHeader, calibration: dict[str, Any], kept: set[str]
+) -> tuple[str, dict[str, Any]]:
+    """The description, and the fields of ImageJ's own tag."""
     lengths = {letter: length for letter, length in zip(axes, volume.shape, strict=True) if length > 1}
-    counts = {
-        name: lengths[letter]
-        for name, letter in (("channels", "C"), ("slices", "Z"), ("frames", "T"))
-        if letter in lengths
-    }
-    images = math.prod(counts.values())
+    names = {"C": "channels", "Z": "slices", "T": "frames"}
+    counts = {name: lengths[letter] for letter, name in names.items() if letter in lengths}
+    images, channels = math.prod(counts.values()), counts.get("channels", 1)
     old = header.notes if header.kind in ("imagej", "mmstack") else {}
-    same_values = volume.same_quantity and volume.dtype.name == header.dtype
+    coloured = any(channel.colour for channel in volume.channels)
     notes: dict[str, Any] = {"ImageJ": "1.11a", "images": images, **counts}
-    if "channels" in counts or len(counts) > 1:
+    if channels > 1 or len(counts) > 1:
         notes["hyperstack"] = True
-    if "channels" in counts:
-        notes["mode"] = "grayscale"
-    notes |= {key: old[key] for key in _IMAGEJ_DISPLAY + _IMAGEJ_VALUE_SCALE * same_values if key in old}
+    if channels > 1:
+        notes["mode"] = old.get("mode", "composite" if coloured else "grayscale")
+    still_true = {
+        key for key in ("fps", "vunit", "Labels", "LUTs", "Properties") if volume.has(key) and key in old
+    }
+    notes |= {key: old[key] for key in ("loop", *sorted(still_true & {"fps", "vunit"})) if key in old}
+    line = imagej_line(volume.dtype, volume.scaling)
+    if volume.scaling:
+        notes |= {"cf": 0, "c0": float(line.intercept), "c1": float(line.slope)}
+    elif volume.has("cf") and volume.dtype.name == header.dtype:
+        notes |= {key: old[key] for key in IMAGEJ_CURVE if key in old}
+        kept.add("cf")
+    if "cf" in notes:
+        notes.setdefault("vunit", "Gray Value")
     notes |= {
         key: _IMAGEJ_UNITS.get(value, value) if "unit" in key else value for key, value in calibration.items()
     }
-    if old and "unit" in notes and "slices" in counts and volume.placement("z").step != 1:
-        # ImageJ shows an absent spacing as 1, so it must grow for the stacks to overlay there.
-        notes.setdefault("spacing", float(volume.placement("z").step))
+    if volume.labels:
+        notes["labels"] = True
+
+    fields = {"Info": volume.description} | {
+        key: old[key] for key in ("Labels", "Properties") if key in still_true
+    }
+    if volume.channel_names and "Labels" not in fields:
+        fields["Labels"] = list(volume.channel_names) * (images // len(volume.channel_names))
+    elif volume.channel_names:
+        kept.discard(Fact.CHANNEL_NAMES)
+    if "LUTs" in still_true:
+        fields["LUTs"] = as_list(old["LUTs"])
+    elif coloured and channels > 1:
+        fields["LUTs"] = [_ramp(channel.colour) for channel in volume.channels]
+    ends = [
+        sorted((end - line.intercept) / line.slope for end in each.display_range or ())
+        for each in volume.channels
+    ]
+    if ends and all(ends):
+        notes["min"], notes["max"] = map(float, ends[0])
+        fields["Ranges"] = tuple(itertools.chain(*ends)) if channels > 1 else ()
+    else:
+        kept.discard(Fact.DISPLAY_RANGE)
+    kept |= still_true
     lines = (
         f"{key}={str(value).lower() if isinstance(value, bool) else value}\n" for key, value in notes.items()
     )
-
-    unmoved = [
-        not placement.pooled
-        for letter, placement in zip(axes, volume.geometry.placements, strict=True)
-        if letter in "TZC"
-    ]
-    channels = counts.get("channels", 1)
-    extras = {"Info": old.get("Info") or volume.description}
-    if volume.channel_names and channels > 1:
-        extras["Labels"] = list(volume.channel_names) * (images // channels)
-    elif all(unmoved) and len(labels := _as_list(old.get("Labels"))) == images:
-        extras["Labels"] = labels
-    if len(luts := _as_list(old.get("LUTs"))) == channels:
-        extras["LUTs"] = luts
-    if same_values and len(old.get("Ranges", ())) == 2 * channels:
-        extras["Ranges"] = old["Ranges"]
-    return [Tag.text(tags.DESCRIPTION, "".join(lines)), *_imagej_extra_tags(extras)]
+    return "".join(lines), {key: value for key, value in fields.items() if value}
 
 
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _ome(volume: Volume, axes: str, header: TiffHeader, kept: set[str]) -> str:
+    """`axes` are any order of Z, C and T, then those of a page."""
+    sizes = dict.fromkeys("ZCTS", 1) | dict(zip(axes, volume.shape, strict=True))
+    stack = {letter: sizes[letter] for letter in sorted("TZC", key=axes.find)}
+    root = Element("OME", xmlns=_OME_NAMESPACE, Creator="poolcli")
+    image = SubElement(root, "Image", ID="Image:0", Name=header.title or "Image0")
+    if volume.description:
+        SubElement(image, "Description").text = volume.description
+    pixels = SubElement(
+        image,
+        "Pixels",
+        {f"Size{letter}": str(sizes[letter] * (sizes["S"] if letter == "C" else 1)) for letter in "XYZCT"},
+        ID="Pixels:0",
+        DimensionOrder="XY" + "".join(reversed(stack)),
+        Type=OME_TYPES[volume.dtype.name],
+        BigEndian="false",
+        Interleaved=str(axes.endswith("S") and sizes["S"] > 1).lower(),
+    )
+    unit = _OME_UNITS.get(volume.geometry.unit, str(volume.geometry.unit))
+    for letter in "XYZ":
+        if spacing := volume.placement(letter.lower()).spacing:
+            pixels.attrib |= {f"PhysicalSize{letter}": str(float(spacing)), f"PhysicalSize{letter}Unit": unit}
+    if (step := volume.placement("t").spacing) and (time := volume.geometry.time_unit):
+        pixels.attrib |= {"TimeIncrement": str(float(step)), "TimeIncrementUnit": _OME_UNITS.get(time, time)}
+    notes = _own_notes(volume)
+    in_elements = len(volume.channels) == sizes["C"]
+    for index in range(sizes["C"]):
+        old = header.channels[index] if len(header.channels) == sizes["C"] else {}
+        stated = {key: value for key, value in old.items() if volume.has(f"Channel {key}")}
+        kept |= {f"Channel {key}" for key in stated}
+        name, colour, _ = volume.channels[index] if in_elements else ("", None, None)
+        if name:
+            stated["Name"] = name
+        if colour:
+            opacity = int(number(old.get("Color", 255)) or 0) & 255
+            stated["Color"] = str(int.from_bytes(bytes.fromhex(f"{colour}{opacity:02X}"), signed=True))
+        SubElement(pixels, "Channel", stated, ID=f"Channel:0:{index}", SamplesPerPixel=str(sizes["S"]))
+    SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(math.prod(stack.values())))
+    _add_positions(pixels, volume, stack, unit)
+    if notes := {key: notes[key] for key in notes if not (in_elements and key.startswith("channel"))}:
+        SubElement(image, "AnnotationRef", ID="Annotation:0")
+        note = SubElement(
+            SubElement(root, "StructuredAnnotations"),
+            "CommentAnnotation",
+            ID="Annotation:0",
+            Namespace=OME_NOTES,
+        )
+        SubElement(note, "Value").text = json.dumps(notes)
+    xml = _NOT_XML.sub(" ", tostring(root, encoding="unicode")).encode("ascii", "xmlcharrefreplace").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>{xml}'
 
 
-def _imagej_extra_tags(extras: dict[str, Any]) -> list[Tag]:
-    stated = {key: value for key, value in extras.items() if value}
-    if not stated:
-        return []
-    import tifffile
-
-    values = {entry[0]: entry[3] for entry in tifffile.imagej_metadata_tag(stated, "<")}
-    return [
-        Tag(tags.IMAGEJ_METADATA, tags.BYTE, values[tags.IMAGEJ_METADATA]),
-        Tag(tags.IMAGEJ_BYTE_COUNTS, tags.LONG, values[tags.IMAGEJ_BYTE_COUNTS]),
-    ]
-
-
-def colour_tags(volume: Volume, samples: int, header: TiffHeader, *, rgb: bool, imagej: bool) -> list[Tag]:
-    same_values = volume.same_quantity and volume.dtype.name == header.dtype
-    photometric, base, found = tags.BLACK_IS_ZERO, 1, []
-    if rgb:
-        photometric, base = tags.RGB, 3
-    elif header.photometric == tags.CMYK and samples >= 4:
-        photometric, base = tags.CMYK, 4
-    elif header.photometric == tags.WHITE_IS_ZERO:
-        photometric = tags.WHITE_IS_ZERO
-    if header.colormap is not None and same_values and samples == 1:
-        bits = 1 if volume.dtype.kind == "b" else 8 * volume.dtype.itemsize
-        colours = header.colormap.reshape(3, -1).tolist() if header.colormap.size % 3 == 0 else [[]]
-        if header.photometric == tags.PALETTE and bits <= 16:
-            # Indices of fewer bits are written as bytes, which need a longer table.
-            photometric, colours = tags.PALETTE, [(row + [0] * 2**bits)[: 2**bits] for row in colours]
-        if len(colours) == 3 and (photometric == tags.PALETTE or imagej):
-            found.append(
-                Tag.numbers(tags.COLORMAP, tags.SHORT, *(value & 0xFFFF for row in colours for value in row))
-            )
-    if extra := samples - base:
-        unassociated_alpha = 2
-        usual = [unassociated_alpha if rgb else 0] * extra
-        meanings = header.extra_samples if len(header.extra_samples) == extra else usual
-        found.append(Tag.numbers(tags.EXTRA_SAMPLES, tags.SHORT, *meanings))
-    return [*found, Tag.numbers(tags.PHOTOMETRIC, tags.SHORT, photometric)]
+def _add_positions(pixels: Element, volume: Volume, stack: dict[str, int], unit: str) -> None:
+    affine = volume.geometry.affine(volume.xyz)
+    placed = {axis: row for row, axis in enumerate("XYZ") if volume.placement(axis.lower()).spacing}
+    if affine[2, 2] > 0 and not affine[list(placed.values()), 3].any():
+        return
+    # Two slices fix the origin and the direction, so a very long stack need not list the others.
+    if math.prod(stack.values()) > _MAX_LISTED_PLANES:
+        stack = {"T": 1, "C": 1, "Z": min(stack["Z"], 2)}
+    for indices in itertools.product(*map(range, stack.values())):
+        index = dict(zip(stack, indices, strict=True))
+        plane = SubElement(pixels, "Plane", {f"The{letter}": str(index[letter]) for letter in "ZCT"})
+        for axis, row in placed.items():
+            position = float(affine[row, 3] + index.get(axis, 0) * affine[row, row])
+            plane.attrib |= {f"Position{axis}": str(position), f"Position{axis}Unit": unit}
 
 
-def resolution_tags(volume: Volume, *, imagej: bool) -> list[Tag] | None:
+def _colour_tags(volume: Volume, axes: str, header: TiffHeader, kept: set[str], *, imagej: bool) -> Tags:
+    samples = volume.shape[axes.index("S")] if "S" in axes else 1
+    same_type = volume.dtype.name == header.dtype
+    photometric, base = (
+        (PHOTOMETRIC.RGB, 3) if volume.colour and samples in (3, 4) else (PHOTOMETRIC.MINISBLACK, 1)
+    )
+    needed = _SAMPLES_NEEDED.get(header.photometric, math.inf)
+    if volume.has("PhotometricInterpretation") and samples >= needed and (same_type or needed == 1):
+        photometric, base = header.photometric, int(needed)
+        kept.add("PhotometricInterpretation")
+    tags: Tags = {"photometric": photometric, "extratags": []}
+    if samples > base:
+        usual = [tifffile.EXTRASAMPLE.UNASSALPHA if photometric == PHOTOMETRIC.RGB else 0] * (samples - base)
+        tags["extrasamples"] = header.extra_samples if len(header.extra_samples) == len(usual) else usual
+
+    table = header.colormap if same_type and volume.same_quantity and samples == 1 else None
+    # Outside ImageJ a palette of colours declares labels, so it is written there only for them.
+    if table is not None and not (
+        volume.labels or (imagej and volume.has("ColorMap")) or (table == table[0]).all()
+    ):
+        table = None
+    if table is not None:
+        kept.add("ColorMap")
+    elif imagej and len(volume.channels) == 1 and volume.channels[0].colour and not volume.labels:
+        table = _ramp(volume.channels[0].colour).astype(np.uint16) * 257
+    if table is None:
+        return tags
+    if volume.dtype.name == "uint8" or (
+        volume.dtype.name == "uint16" and header.photometric == PHOTOMETRIC.PALETTE
+    ):
+        # Indices of fewer bits are written as bytes, which need a longer table.
+        length = 256**volume.dtype.itemsize
+        padded = np.pad(table[:, :length], [(0, 0), (0, max(0, length - table.shape[1]))])
+        return tags | {"photometric": PHOTOMETRIC.PALETTE, "colormap": padded.astype(np.uint16)}
+    if imagej:
+        tags["extratags"].append((320, 3, table.size, table.astype("<u2").tobytes(), False))
+    else:
+        kept.discard("ColorMap")
+    return tags
+
+
+def resolution_tags(volume: Volume, *, imagej: bool) -> Tags | None:
     """Pixels per unit for ImageJ, per centimetre for others. None: the tags cannot hold the pixel size."""
     unit = volume.geometry.unit
-    sizes = [volume.placement(letter).spacing for letter in "xy"]
-    tag_unit = tags.CENTIMETRE if unit == "cm" or (unit and not imagej) else tags.NO_UNIT
-    if not all(sizes) or not (imagej or unit):
-        if imagej and (any(sizes) or "unit" in calibration_notes(volume)):
-            return None
-        return unknown_resolution()
+    sizes = [size for letter in "xy" if (size := volume.placement(letter).spacing)]
+    if len(sizes) < 2 or not (imagej or unit):
+        return None if imagej and (sizes or "unit" in calibration_notes(volume)) else {}
     if unit is None and sizes == [1, 1]:
         return None  # To ImageJ this means uncalibrated.
-    in_tag_unit = [
-        convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes if size
-    ]
-    x, y = (_pixels_per_unit(size) for size in in_tag_unit)
-    return _resolution(x, y, tag_unit) if x and y else None
-
-
-def unknown_resolution() -> list[Tag]:
-    return _resolution((1, 1), (1, 1), tags.NO_UNIT)
-
-
-def _resolution(x: tuple[int, int], y: tuple[int, int], unit: int) -> list[Tag]:
-    return [
-        Tag.numbers(tags.X_RESOLUTION, tags.RATIONAL, *x),
-        Tag.numbers(tags.Y_RESOLUTION, tags.RATIONAL, *y),
-        Tag.numbers(tags.RESOLUTION_UNIT, tags.SHORT, unit),
-    ]
-
-
-def _pixels_per_unit(size: float) -> tuple[int, int] | None:
-    if not 1 / _MAX_LONG < size < _MAX_LONG:
+    sizes = [convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes]
+    if not all(1 / _MAX_LONG < size < _MAX_LONG for size in sizes):
         return None
-    exact = Fraction(float(size))
-    near = min(exact, 1 / exact).limit_denominator(_MAX_LONG)
-    return (near.denominator, near.numerator) if exact < 1 else (near.numerator, near.denominator)
+    resolution = []
+    for exact in (Fraction(float(size)) for size in sizes):
+        near = min(exact, 1 / exact).limit_denominator(_MAX_LONG).as_integer_ratio()
+        resolution.append(near[::-1] if exact < 1 else near)
+    return {
+        "resolution": resolution,
+        "resolutionunit": "centimeter" if unit == "cm" or not imagej else "none",
+    }

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import replace
-from typing import Any
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Target
 from poolcli.formats.fitting import MovedFrom, arrange_by_letter, choose_compression, move_axes, widen_type
-from poolcli.formats.tiff import descriptions, tags
+from poolcli.formats.tiff import descriptions
+from poolcli.formats.tiff.descriptions import OME_TYPES
 from poolcli.formats.tiff.header import TiffHeader, axis_letters
-from poolcli.formats.tiff.ome_output import OME_TYPES, ome_tags
-from poolcli.formats.tiff.storage import Storage, Tag
-from poolcli.model.access import Access
+from poolcli.formats.tiff.sink import Storage
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
+_DESCENDING = {"x": (1, 0, 0), "y": (0, 1, 0), "z": (0, 0, -1)}
 _MAX_SAMPLES = 2**16 - 1
 _MAX_SIDE = 2**32 - 1
 _BIG_BYTES = 2**32 - 2**25
@@ -29,20 +28,19 @@ _TILE_MULTIPLE = 16
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
-    if target.suffix == ".lsm":
+    if target.suffix in (".lsm", ".svs"):
         raise OutputError(
-            target.path, "LSM files are read but not written. End the name in .tif or .ome.tif."
+            target.path, f"{target.suffix} files are read but not written. End the name in .tif or .ome.tif."
         )
     header = header_of(volume)
     warnings: list[str] = []
-    volume = straightened(volume, warnings)
     must_be_ome = target.suffix.startswith(".ome.")
     if must_be_ome:
         volume = widen_type(volume, target, list(OME_TYPES))
     volume, moved_from = _arranged(volume, target, must_be_ome)
     axes = tiff_axes(volume, moved_from, header)
 
-    convention = "ome" if must_be_ome else _convention(volume, axes, header)
+    convention = "ome" if must_be_ome else _convention(straightened(volume)[0], axes, header)
     if convention == "ome" and not _fits_ome(axes):
         if relabelled := _unnamed_as_free_axes(volume, axes):
             warnings.append(f"OME-TIFF has no letter for the axis n, so {axes} is recorded as {relabelled}.")
@@ -53,14 +51,19 @@ def plan_output(volume: Volume, target: Target) -> Layout:
             axes = tiff_axes(volume, moved_from, TiffHeader())
         else:
             convention = "json"
-    if convention == "ome" and volume.placement("t").spacing and not volume.geometry.time_unit:
-        warnings.append("The time step has no unit, so OME-TIFF cannot hold it.")
+    volume, kept = straightened(volume, may_descend=convention == "ome")
+    volume = with_held_scaling(volume, header, convention)
+    if convention == "ome" and any(each.origin and not each.spacing for each in map(volume.placement, "xyz")):
+        kept -= {Fact.POSITION}
 
-    storage = plan_storage(volume, axes, moved_from, target, header, warnings)
-    storage = described(storage, volume, axes, header, convention, descriptions.calibration_notes(volume))
-    files = (target.path.name,)
+    notes = descriptions.calibration_notes(volume)
+    if convention == "json" and (not volume.axes_assumed or _needs_letters(volume, axes)):
+        notes |= {"axes": axes, "batch": "Q" in axes and not volume.axes_assumed}
+    tags, described = descriptions.describe(volume, axes, header, convention, notes)
+    storage = replace(plan_storage(volume, axes, moved_from, target, header, warnings), tags=tags)
+    files, compressed = (target.path.name,), storage.codec is not None
     return Layout(
-        volume, moved_from, files, access_to(storage), storage.codec is not None, tuple(warnings), storage
+        volume, moved_from, files, storage.access, compressed, tuple(warnings), storage, kept | described
     )
 
 
@@ -68,16 +71,35 @@ def header_of(volume: Volume) -> TiffHeader:
     return volume.native if isinstance(volume.native, TiffHeader) else TiffHeader()
 
 
-def straightened(volume: Volume, warnings: list[str]) -> Volume:
-    """The volume with little-endian values and no orientation."""
+def straightened(volume: Volume, *, may_descend: bool = False) -> tuple[Volume, frozenset[str]]:
+    """The volume with little-endian values and no orientation, and the facts that survive that.
+
+    With `may_descend`, slices that only run against z stay as they are.
+    """
+    volume = replace(volume, dtype=volume.dtype.newbyteorder("<"))
     geometry, kept = volume.geometry.aligned(volume.xyz)
-    faithful = "position" in kept
-    if not faithful:
-        warnings.append(
-            "TIFF cannot hold a rotated or flipped orientation, so only the voxel size is kept. "
-            "Write .nii or .nrrd to keep it."
+    axis, z = volume.axis("z"), volume.placement("z")
+    if may_descend and axis is not None and z.direction and Fact.POSITION not in kept:
+        turned = volume.geometry.with_placement(
+            axis, replace(z, direction=tuple(-part for part in z.direction))
         )
-    return replace(volume, geometry=geometry, dtype=volume.dtype.newbyteorder("<"))
+        straight, if_turned = turned.aligned(volume.xyz)
+        if Fact.POSITION in if_turned:
+            placements = tuple(
+                replace(old, origin=None, direction=tuple(old.step * each for each in _DESCENDING[letter]))
+                if letter in _DESCENDING
+                else old
+                for letter, old in zip(volume.axes, straight.placements, strict=True)
+            )
+            position = tuple(straight.affine(volume.xyz)[:3, 3].tolist())
+            geometry, kept = replace(straight, placements=placements, position=position), if_turned
+    return replace(volume, geometry=geometry), kept
+
+
+def with_held_scaling(volume: Volume, header: TiffHeader, convention: str) -> Volume:
+    """Only ImageJ applies its calibration, so values stay as stored only for a file that was ImageJ's."""
+    held = header.kind == convention == "imagej" and volume.dtype.kind in "iu"
+    return volume if held else replace(volume, scaling=None)
 
 
 def _by_letter(volume: Volume, target: Target) -> tuple[Volume, MovedFrom]:
@@ -124,8 +146,13 @@ def tiff_axes(volume: Volume, moved_from: MovedFrom, header: TiffHeader) -> str:
 
 def fits_imagej(volume: Volume, axes: str) -> bool:
     rgb = volume.colour and volume.dtype.name == "uint8" and volume.shape[-1] == 3
+    # With a unit, ImageJ takes an absent spacing for 1.
+    unknown_step = (
+        "Z" in axes and "unit" in descriptions.calibration_notes(volume) and not volume.placement("z").spacing
+    )
     return (
         volume.dtype.name in _IMAGEJ_TYPES
+        and not unknown_step
         and re.fullmatch("T?Z?C?YXS" if rgb else "T?Z?C?YX", axes) is not None
         and descriptions.resolution_tags(volume, imagej=True) is not None
     )
@@ -154,7 +181,9 @@ def _convention(volume: Volume, axes: str, header: TiffHeader) -> str:
     stack = [length for code, length in zip(axes, volume.shape, strict=True) if code not in "YXS"]
     # Readers of ImageJ and OME files drop axes of length 1.
     labelled = bool(stack) and min(stack) > 1 and (not volume.axes_assumed or _needs_letters(volume, axes))
-    if descriptions.own_notes(header) or not (sized or labelled):
+    has_notes = header.kind == "shaped" and any(volume.has(name) for name in header.notes)
+    shown = any(channel.colour or channel.display_range for channel in volume.channels)
+    if has_notes or not (sized or labelled or (shown and min(stack, default=2) > 1)):
         return "json"
     if imagej and volume.nbytes < _BIG_BYTES:
         return "imagej"
@@ -206,9 +235,7 @@ def plan_storage(
     rows = max(1, (_CODED_STRIP_BYTES if coded else _VERBATIM_STRIP_BYTES) // row_bytes)
     # Strips of a power of two rows line up with the blocks that pooling delivers.
     strip = (height if rows >= height else 1 << rows.bit_length() - 1, width)
-    predictor = tags.NO_PREDICTOR
-    if header.predictor and codec not in (None, "packbits") and volume.dtype.kind in "iuf":
-        predictor = tags.FLOAT_PREDICTOR if volume.dtype.kind == "f" else tags.INTEGER_PREDICTOR
+    predictor = header.predictor and codec not in (None, "packbits") and volume.dtype.kind in "iuf"
     always_big = target.suffix.endswith((".btf", ".tf8"))
     return Storage(
         volume.shape, volume.dtype, page_axes, tile or strip, tile is not None, codec, predictor, always_big
@@ -217,42 +244,3 @@ def plan_storage(
 
 def _tile_side(wanted: int | None, length: int) -> int:
     return -(-min(wanted or _USUAL_TILE, length) // _TILE_MULTIPLE) * _TILE_MULTIPLE
-
-
-def described(
-    storage: Storage,
-    volume: Volume,
-    axes: str,
-    header: TiffHeader,
-    convention: str,
-    calibration: dict[str, Any],
-) -> Storage:
-    """`storage` with the tags that say what the volume is."""
-    imagej = convention == "imagej"
-    if imagej:
-        first = descriptions.imagej_tags(volume, axes, header, calibration)
-    elif convention == "ome":
-        first = ome_tags(volume, axes, header)
-    else:
-        guessed = volume.axes_assumed and not _needs_letters(volume, axes)
-        first = descriptions.json_tags(volume, None if guessed else axes, header, calibration)
-    samples = storage.extent[0] * storage.extent[3]
-    rgb = volume.colour and samples in (3, 4)
-    resolution = descriptions.resolution_tags(volume, imagej=imagej) or descriptions.unknown_resolution()
-    page_tags = (*descriptions.colour_tags(volume, samples, header, rgb=rgb, imagej=imagej), *resolution)
-    return replace(storage, page_tags=page_tags, first_tags=(*first, Tag.text(tags.SOFTWARE, "poolcli")))
-
-
-def access_to(storage: Storage) -> Access:
-    if storage.verbatim:
-        return Access()
-    segment_bytes = math.prod(storage.segment) * storage.extent[3] * storage.dtype.itemsize
-    # Tiles at the edge are padded, and LZW can make noise half as large again.
-    padding = math.prod(storage.grid) * segment_bytes / (math.prod(storage.extent) * storage.dtype.itemsize)
-    copies = (padding if storage.tiled else 1) * (1.5 if storage.codec == "lzw" else 1.1)
-    return Access(
-        storage.chunks,
-        call_bytes=4 * segment_bytes,
-        block_copies=copies,
-        held_bytes=16 * storage.segment_count,
-    )

@@ -1,122 +1,354 @@
-"""A series' metadata, gathered into a Volume."""
+"""A series' metadata, gathered into a Volume: what its values mean, its channels, and the ledger of the rest."""
 
 from __future__ import annotations
 
-import contextlib
-import json
+import logging
 import math
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
+from tifffile import PHOTOMETRIC
 
 from poolcli.errors import InputError
-from poolcli.formats.tiff import calibration, ome_input, tags
-from poolcli.formats.tiff.contents import Contents
-from poolcli.formats.tiff.header import TiffHeader, axis_letters
-from poolcli.formats.tiff.library import Coding, page_at
-from poolcli.formats.tiff.series import Series
-from poolcli.model.volume import Channel, Volume
+from poolcli.formats.attributes import attribute_entry, json_object, missing_values
+from poolcli.formats.tiff.calibration import Calibration, number, vendor_sizes
+from poolcli.formats.tiff.header import (
+    GDAL_NODATA,
+    IMAGEJ_CURVE,
+    OME_NOTES,
+    TiffHeader,
+    as_list,
+    axis_letters,
+    imagej_line,
+)
+from poolcli.formats.tiff.pages import CODING_TAGS, Coding, parsing
+from poolcli.formats.tiff.series import Contents, Series, annotations
+from poolcli.model.metadata import Entry
+from poolcli.model.volume import Channel, Scaling, Volume
+
+_UNPOOLABLE = {
+    8: "CIELab",
+    9: "ICCLab",
+    10: "ITULab",
+    32803: "a Bayer mosaic",
+    32844: "LogL",
+    32845: "LogLuv",
+}
+# Layout, resolution, the writer's stamps, page numbers, statistics and the settings of codecs.
+_UNREMARKABLE_TAGS = {
+    *CODING_TAGS, 255, 263, 269, 270, 273, 279, 280, 281, 282, 283, 293, 296, 297, 305, 306, 316, 318, 319, 320,
+    324, 325, 326, 327, 328, 330, 340, 341, 347, *range(512, 522), 529, 530, 531, 532, 32995, 32996, 50674, 50838,
+    50839,
+}  # fmt: skip
+_PORTABLE_TAGS = ("Make", "Model", "Artist", "Copyright", "InterColorProfile")
+_GEOMETRY_NOTES = {"unit", "spacing", "finterval", "tunit", "xspacing", "yspacing", "stackaxis"} | {
+    letter + word for letter in "xyz" for word in ("unit", "origin")
+}
+_JSON_NOTES = {"shape", "axes", "truncated", "batch", "description"}
+_OWN_NOTES = {"labels", "channel_names", "channel_colours", "display_ranges"}
+_IMAGEJ_NOTES = {
+    "ImageJ",
+    "SCIFIO",
+    "images",
+    "channels",
+    "slices",
+    "frames",
+    "hyperstack",
+    "order",
+    "mode",
+    "loop",
+}
+_OME_STRUCTURE = {
+    "Pixels",
+    "Description",
+    "AnnotationRef",
+    "InstrumentRef",
+    "AcquisitionDate",
+    "AcquiredDate",
+}
+_MOST_USUAL_CHANNELS = 8
+
+log = logging.getLogger(__name__)
 
 
-def describe(contents: Contents, series: Series, coding: Coding, slices: int = 0) -> Volume:
-    """The series as a volume or, with `slices`, a stack of that many like it."""
-    with page_at(contents.file, series.key) as page:
-        resolution = calibration.read_resolution(page)
-        colormap = page.colormap if isinstance(page.colormap, np.ndarray) else None
-        extra_samples = tuple(int(meaning) for meaning in page.extrasamples)
-        text = page.description if series.kind == "plain" and not contents.imagej and not page.is_ome else ""
-        notes = contents.imagej
-        if page.is_shaped:
-            text, notes = "", _json_notes(page.shaped_description)
+def describe(
+    contents: Contents, series: Series, coding: Coding, slices: int = 0, axis: str | None = None
+) -> Volume:
+    """The series as a volume or, with `slices`, a stack of that many like it along `axis`."""
+    path, image = contents.file.path, series.ome_image
+    if coding.photometric in _UNPOOLABLE:
+        problem = f"its pixels are {_UNPOOLABLE[coding.photometric]}, which pooling would spoil"
+        raise InputError(path, f"{problem}. Convert it to RGB or grey first, as ImageJ or ImageMagick can.")
+    found = Calibration()
+    pixels = None if image is None else image.find("{*}Pixels")
+    placed = set() if pixels is None else found.add_ome(pixels)
+    with contents.file.parsed(series.key) as page:
+        with parsing(path):
+            tags = [tag for tag in page.tags if tag.code not in _UNREMARKABLE_TAGS]
+            portable = {
+                tag.name: (tag.code, int(tag.dtype), tag.value) for tag in tags if tag.name in _PORTABLE_TAGS
+            }
+            colormap, extra_samples = page.colormap, tuple(map(int, page.extrasamples))
+            nodata = page.tags.valueof(GDAL_NODATA)
+            lsm = (page.parent.lsm_metadata or {}).get("ChannelColors") or {}
+        sizes: list[tuple[str, object, object]] = []
+        try:
+            with parsing(path):
+                sizes.extend(vendor_sizes(page, contents.micromanager))
+        except InputError as error:
+            log.info("Going on without the vendor's voxel size: %s", error)
+        imagej = bool(contents.imagej) and image is None
+        notes = json_object(page.shaped_description) if page.is_shaped else contents.imagej
+        text = "" if page.is_shaped or page.is_ome or contents.imagej else page.description
+        for letters, step, unit in sizes:
+            for letter in letters:
+                found.set_spacing(letter, step, unit)
+        stacked = bool(set(series.axes) & set("ZI")) or "slices" in notes
+        found.add_notes(notes, page, imagej=imagej, stacked=stacked)
 
-    image = series.ome_image if series.kind != "mmstack" else _first_ome_image(contents)
-    found = calibration.Calibration()
-    if image is not None:
-        calibration.add_ome(found, image)
-        text = image.findtext("{*}Description") or ""
-    calibration.add_micromanager(found, contents.micromanager)
-    calibration.add_lsm(found, contents.lsm)
-    calibration.add_notes(found, notes, resolution, imagej=bool(contents.imagej) and image is None)
-
-    shape, tiff_axes = tuple(int(length) for length in series.shape), series.axes.upper()
+    tiff_axes = series.axes.upper()
+    shape = coding.upright(series.shape, tiff_axes.find("Y"))
+    turned = dict(zip("yx", coding.upright("yx", 0), strict=True))
+    for by_letter in (found.spacing, found.origin):
+        by_letter |= {turned[letter]: by_letter.pop(letter) for letter in "yx" if letter in by_letter}
     if slices:
-        stated = str(notes.get("stackaxis", "")).upper()
+        stated = str(notes.get("stackaxis", axis)).upper()
         shape, tiff_axes = (slices, *shape), (stated if stated in ("Z", "T", "C", "N") else "I") + tiff_axes
     letters, assumed = axis_letters(tiff_axes.replace("Q", "N") if notes.get("batch") is True else tiff_axes)
     samples = math.prod(coding.extent[::4])
-    sample_axis = None if samples == 1 else len(shape) - (1 if coding.extent[4] > 1 else len(coding.shape))
-    if sample_axis is not None and (sample_axis < 0 or shape[sample_axis] != samples):
-        sample_axis = None
-    channels = () if image is None else tuple(dict(each.attrib) for each in image.iterfind(".//{*}Channel"))
-    assert coding.dtype is not None
+    sample_axis = len(shape) - (1 if coding.extent[4] > 1 else len(coding.shape))
+    has_samples = samples > 1 and sample_axis >= 0 and shape[sample_axis] == samples
+    has_table = (
+        isinstance(colormap, np.ndarray) and colormap.ndim == 2 and len(colormap) == 3 and colormap.size > 3
+    )
     header = TiffHeader(
-        kind=series.kind,
+        kind="imagej" if imagej and slices else series.kind,
         axes=tiff_axes,
-        sample_axis=sample_axis,
+        sample_axis=sample_axis if has_samples else None,
         dtype=coding.type_name,
         photometric=coding.photometric,
         extra_samples=extra_samples,
-        colormap=colormap,
-        predictor=coding.predictor != tags.NO_PREDICTOR,
-        tile=(coding.segment[2], coding.segment[3]) if coding.tiled else None,
+        colormap=colormap if has_table else None,
+        predictor=coding.predictor != 1,
+        tile=coding.upright(coding.segment)[2:4] if coding.tiled else None,
+        tags={
+            name: (code, kind, value.encode() if isinstance(value, str) else value)
+            for name, (code, kind, value) in portable.items()
+            if kind in (1, 2, 7) and isinstance(value, str | bytes)
+        },
         notes=notes,
         title=series.title,
-        channels=channels,
     )
-    holds_colour = coding.photometric == tags.RGB and samples in (3, 4)
+    fill = next(iter(missing_values({"_FillValue": nodata}, coding.dtype)), None)
     volume = replace(
         Volume.plain(shape, coding.dtype),
         geometry=found.geometry(letters),
         axes=letters,
         axes_assumed=assumed,
-        labels=_holds_indices(header) or notes.get("labels") is True,
-        colour=holds_colour and sample_axis is not None and letters[sample_axis] == "c",
-        description=text or str(notes.get("description", "")),
+        fill=fill,
+        labels=notes.get("labels") is True or (not contents.imagej and _holds_indices(header)),
+        colour=has_samples
+        and coding.photometric == PHOTOMETRIC.RGB
+        and samples in (3, 4)
+        and letters[sample_axis] == "c",
+        description=text if series.kind == "plain" else str(notes.get("description", "")),
+        entries=tuple(Entry(tag.name) for tag in tags if tag.code != GDAL_NODATA or fill is None),
         native=header,
     )
+    if text and series.kind != "plain":
+        volume = _noting(volume, Entry("ImageDescription"))
+    if coding.photometric not in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
+        volume = _noting(
+            volume, Entry("PhotometricInterpretation", _axes(volume, "c") if has_samples else ())
+        )
+    volume = replace(volume, channels=(Channel(),) * (0 if volume.colour else _length(volume, "c")))
+    if image is not None and contents.ome is not None:
+        volume = _with_ome(volume, header, contents.ome, image, placed)
+    if "shape" in notes:
+        volume = _with_own_notes(volume, notes)
+        rest = sorted(notes.keys() - _JSON_NOTES - _GEOMETRY_NOTES - _OWN_NOTES)
+        volume = _noting(volume, *(attribute_entry(volume, name, notes[name]) for name in rest))
+    elif notes:
+        volume = _with_imagej(volume, notes, is_own=imagej)
+    volume = _with_channels(volume, "name", contents.micromanager.get("ChNames") or lsm.get("ColorNames"))
+    colours = [_hex(int(number(each) or 0)) for each in as_list(contents.micromanager.get("ChColors"))]
+    volume = _with_channels(
+        volume, "colour", colours or [bytes(rgba[:3]).hex().upper() for rgba in lsm.get("Colors", ())]
+    )
+    if header.colormap is not None:
+        volume = _with_tables(volume, "ColorMap", [header.colormap])
+    if all(channel.colour == "FFFFFF" for channel in volume.channels):
+        volume = replace(volume, channels=tuple(channel._replace(colour=None) for channel in volume.channels))
+    contents.warnings += _doubts(volume, series, found, f"{path}")
+    return volume if any(map(any, volume.channels)) else replace(volume, channels=())
+
+
+def _doubts(volume: Volume, series: Series, found: Calibration, name: str) -> Iterator[str]:
+    # tifffile calls the planes of an ImageJ or OME stack channels unless it is told otherwise.
+    if volume.axes == "cyx" and series.axes == "CYX" and series.kind in ("imagej", "ome"):
+        unmarked = not any(channel.name or channel.colour for channel in volume.channels)
+        if unmarked and (volume.shape[0] > _MOST_USUAL_CHANNELS or found.spacing.get("z", 1) != 1):
+            yield f"{name} calls its {volume.shape[0]} planes channels. If they are slices, give --axes zyx."
+    if found.uneven:
+        yield f"The slices of {name} are unevenly spaced, so their spacing is unknown. Give one with --spacing."
+    if volume.has("cf"):
+        yield f"{name} has a calibration curve that is not a straight line, so its raw values are pooled."
+
+
+def _noting(volume: Volume, *entries: Entry) -> Volume:
+    return replace(volume, entries=volume.entries + entries)
+
+
+def _axes(volume: Volume, letters: str) -> tuple[int, ...]:
+    return tuple(axis for axis, letter in enumerate(volume.axes) if letter in letters)
+
+
+def _length(volume: Volume, letters: str) -> int:
+    return math.prod(volume.shape[axis] for axis in _axes(volume, letters))
+
+
+def _hex(rgb: int) -> str:
+    return f"{rgb & 0xFFFFFF:06X}"
+
+
+def _with_channels(volume: Volume, field: str, values: object) -> Volume:
+    """Fill in a field of each channel that still lacks it, if there is a value for each."""
+    if not isinstance(values, list) or len(values) != len(volume.channels):
+        return volume
+    values = [str(value or "") for value in values] if field == "name" else values
+    pairs = zip(volume.channels, values, strict=True)
     return replace(
-        volume, channels=tuple(map(Channel, _channel_names(volume, header, contents.micromanager)))
+        volume, channels=tuple(old._replace(**{field: getattr(old, field) or new}) for old, new in pairs)
     )
 
 
-def _json_notes(description: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        return dict(json.loads(description))
-    return {}
-
-
-def _first_ome_image(contents: Contents) -> Element | None:
-    # Micro-Manager's own index has found the planes, so broken XML costs only what its summary repeats.
-    with contextlib.suppress(InputError):
-        return ome_input.parse(contents.file.path, contents.ome_xml or "").find("{*}Image")
+def _display_range(ends: object, line: Scaling = Scaling(1, 0)) -> tuple[float, float] | None:  # noqa: B008
+    match [number(end) for end in ends] if isinstance(ends, list | tuple) else None:
+        case [float(low), float(high)] if low < high:
+            low, high = sorted(end * line.slope + line.intercept for end in (low, high))
+            return low, high
     return None
 
 
+def _with_own_notes(volume: Volume, notes: dict[str, Any]) -> Volume:
+    """What poolcli writes where a description has no field for it."""
+    colours = [
+        each if re.fullmatch("[0-9A-F]{6}", str(each)) else None
+        for each in as_list(notes.get("channel_colours"))
+    ]
+    volume = _with_channels(volume, "colour", [each and str(each) for each in colours])
+    volume = _with_channels(volume, "name", notes.get("channel_names"))
+    volume = _with_channels(
+        volume, "display_range", list(map(_display_range, as_list(notes.get("display_ranges"))))
+    )
+    return replace(volume, labels=volume.labels or notes.get("labels") is True)
+
+
+def _ramp_colour(table: np.ndarray) -> str | None:
+    """The colour that a lookup table runs to evenly from black, if it does."""
+    levels = table / (257 if table.max() > 255 else 1)
+    ramp = np.outer(levels[:, -1], np.linspace(0, 1, table.shape[1]))
+    if not levels.any() or np.abs(levels - ramp).max() > 1.5:
+        return None
+    # ImageJ scales its 8-bit colours by 256, and others by 257.
+    return bytes((table[:, -1] >> 8 * int(table.max() > 255)).astype(np.uint8)).hex().upper()
+
+
 def _holds_indices(header: TiffHeader) -> bool:
-    if header.photometric != tags.PALETTE:
+    """Whether there is a palette that does more than shade intensities. Unused entries at its end are black."""
+    if header.photometric != PHOTOMETRIC.PALETTE or (table := header.colormap) is None:
         return False
-    if header.kind != "imagej" or header.colormap is None:
-        return True
-    # ImageJ also saves a palette for intensities that are merely shown in green, say.
-    steps = np.diff(header.colormap.astype(np.int32), axis=-1)
-    return not ((steps >= 0).all() or (steps <= 0).all())
+    steps = np.diff(np.trim_zeros(table[0], "b").astype(np.int64))
+    is_grey_ramp = (table == table[0]).all() and ((steps >= 0).all() or (steps <= 0).all())
+    return not (is_grey_ramp or (table.shape[1] >= 256 and _ramp_colour(table)))
 
 
-def _channel_names(volume: Volume, header: TiffHeader, micromanager: dict[str, Any]) -> tuple[str, ...]:
-    axis = volume.axis("c")
-    if axis is None or volume.colour:
-        return ()
-    count = volume.shape[axis]
-    labels = header.notes.get("Labels")
-    repeating = isinstance(labels, list) and labels == labels[:count] * (len(labels) // count)
-    for names in (
-        [channel.get("Name", "") for channel in header.channels],
-        micromanager.get("ChNames"),
-        header.notes.get("channel_names"),
-        labels[:count] if labels and repeating else None,
+def _with_tables(volume: Volume, name: str, tables: list[Any]) -> Volume:
+    """Lookup tables as the channels' colours where they are ramps, and else as an entry."""
+    usable = not volume.labels and all(np.ndim(table) == 2 and len(table) == 3 for table in tables)
+    colours = [_ramp_colour(table) if usable else None for table in tables]
+    volume = _with_channels(volume, "colour", colours)
+    if all(colours) and (len(colours) == len(volume.channels) or name == "ColorMap"):
+        return volume
+    of_channels = _axes(volume, "nc") if len(tables) > 1 else ()
+    return _noting(volume, Entry(name, of_channels, of_quantity=name == "ColorMap", of_labels=volume.labels))
+
+
+def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volume:
+    """`is_own`: the file is ImageJ's, and not an OME-TIFF that has its fields too."""
+    rest = {key: notes[key] for key in notes if key not in _IMAGEJ_NOTES | _GEOMETRY_NOTES | {"labels"}}
+    intercept, slope = number(rest.get("c0")), number(rest.get("c1"))
+    linear = rest.get("cf") == 0 and not rest.get("zeroclip") and volume.dtype.kind in "iu"
+    if linear and slope and intercept is not None:
+        scaling = Scaling(slope, intercept - imagej_line(volume.dtype, Scaling(slope, 0)).intercept)
+        volume = replace(volume, scaling=None if scaling == (1, 0) else scaling)
+        del rest["cf"]
+    # The coefficients go with `cf`, and ImageJ calls any value without a unit a grey value.
+    for key in (*IMAGEJ_CURVE[1:], *["vunit"] * (rest.get("vunit") == "Gray Value")):
+        rest.pop(key, None)
+    ends = [rest.pop("min", None), rest.pop("max", None)]
+    ends = list(rest.pop("Ranges")) if isinstance(rest.get("Ranges"), tuple) else ends
+    line = imagej_line(volume.dtype, volume.scaling)
+    ranges = [_display_range(ends[at : at + 2], line) for at in range(0, len(ends), 2)]
+    volume = _with_channels(
+        volume, "display_range", ranges * (len(volume.channels) if len(ranges) == 1 else 1)
+    )
+    if volume.colour and _length(volume, "n") == 1:
+        rest.pop("LUTs", None)
+    elif tables := as_list(rest.pop("LUTs", None)):
+        volume = _with_tables(volume, "LUTs", tables)
+    labels, count = as_list(rest.get("Labels")), len(volume.channels)
+    if (
+        count
+        and labels
+        and labels == labels[:count] * (len(labels) // count)
+        and len(labels) >= _length(volume, "tzc")
     ):
-        if isinstance(names, list) and len(names) == count and any(names):
-            return tuple(str(name) for name in names)
-    return ()
+        volume = _with_channels(volume, "name", labels[:count])
+        del rest["Labels"]
+    if isinstance(rest.get("Info"), str) and is_own:
+        volume = replace(volume, description=rest.pop("Info"))
+    depends = {"Labels": _axes(volume, "tzcn"), "fps": _axes(volume, "t")}
+    return _noting(
+        volume, *(Entry(key, depends.get(key, ()), of_quantity=key in ("cf", "vunit")) for key in rest)
+    )
+
+
+def _with_ome(volume: Volume, header: TiffHeader, root: Element, image: Element, placed: set[str]) -> Volume:
+    def name(element: Element) -> str:
+        return element.tag.rpartition("}")[2]
+
+    channels = [dict(channel.attrib) for channel in image.iterfind("{*}Pixels/{*}Channel")]
+    used = {"ID", "SamplesPerPixel"}
+    if len(channels) == len(volume.channels):
+        used |= {"Name", "Color"}
+        volume = _with_channels(volume, "name", [channel.get("Name") for channel in channels])
+        rgba = [number(channel.get("Color")) for channel in channels]
+        volume = _with_channels(
+            volume, "colour", [None if each is None else _hex(int(each) >> 8) for each in rgba]
+        )
+    of_channels = tuple(axis for axis, code in enumerate(header.axes) if code == "C")
+    entries = [Entry(f"Channel {key}", of_channels) for key in sorted(set().union(*channels) - used)]
+
+    names = {name(each) for each in image} - _OME_STRUCTURE
+    names |= {name(each) for each in root} - {"Image", "StructuredAnnotations"}
+    names |= {name(each) for each in image.iterfind("{*}Pixels/{*}Channel/*") if len(each) or each.attrib}
+    stated = {
+        key.removesuffix("Unit") for plane in image.iterfind("{*}Pixels/{*}Plane") for key in plane.attrib
+    }
+    names |= stated - placed - {"TheZ", "TheC", "TheT"}
+    for note in root.iterfind("{*}StructuredAnnotations/*"):
+        if note.get("Namespace") != OME_NOTES and note.find(".//{*}Modulo") is None:
+            names.add("StructuredAnnotations")
+    for note in annotations(root, image):
+        if note.get("Namespace") == OME_NOTES:
+            volume = _with_own_notes(volume, json_object(note.findtext("{*}Value")))
+    return replace(
+        _noting(volume, *entries, *map(Entry, sorted(names))),
+        description=image.findtext("{*}Description") or "",
+        native=replace(header, channels=tuple(channels)),
+    )

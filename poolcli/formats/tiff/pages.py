@@ -1,28 +1,322 @@
-"""Where each page's voxels lie, and reading a box out of one page."""
+"""Where each page's voxels lie, and reading them. tifffile interprets and decodes one page of each kind.
+
+The chain of pages and their tables of strips or tiles are read here, since tifffile ends a broken chain
+quietly, holds 45 bytes for every strip of a series, and takes three times as long to open a slice.
+"""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
+import logging
 import math
+import struct
 from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import tifffile
+from tifffile import PHOTOMETRIC, TIFF
 
-from poolcli.errors import InputError
-from poolcli.formats.raw import read_region, truncated
-from poolcli.formats.tiff import tags
-from poolcli.formats.tiff.directories import Directories, Entries, damaged
-from poolcli.formats.tiff.library import Coding, Codings
-from poolcli.model.volume import Region, region_shape
+from poolcli.errors import InputError, damaged, damaged_on, one_line
+from poolcli.formats.base import MAX_METADATA_BYTES, Source
+from poolcli.formats.raw import RawSource, read_region, truncated
+from poolcli.formats.slices import StackSource
+from poolcli.formats.tiff.header import CODECS
+from poolcli.model.access import Access
+from poolcli.model.grid import chunks_in
+from poolcli.model.volume import Region, Shape, Volume, region_shape
+from poolcli.storage.local import read_at, write_at
 
+Tags = dict[int, tuple[int, int, int, bytes]]
+"""By code: a tag's code, type and count, and its value or that value's offset."""
+
+CODING_TAGS = (
+    254,
+    256,
+    257,
+    258,
+    259,
+    262,
+    266,
+    274,
+    277,
+    278,
+    284,
+    292,
+    317,
+    322,
+    323,
+    338,
+    339,
+    32997,
+    32998,
+)
+"""The tags that say how a page's bytes become voxels."""
+_DESCRIPTION, _JPEG_TABLES = 270, 347
+_STRIP_TABLES, _TILE_TABLES = (273, 279), (324, 325)
+_NEEDED_PRIVATE_TAGS = (33629, 34412, 50838, 50839)  # The shapes of STK and LSM, and ImageJ's metadata.
+_WIDTHS = {kind: struct.calcsize("<" + form) for kind, form in TIFF.DATA_FORMATS.items()}
+_MAX_TAGS = 4096
+_BYTES_PER_PARSED_NUMBER = 40
+_BYTES_PER_PAGE = 200
+_SEGMENT_COPIES = 3  # The compressed bytes, the decoded ones, and a swapped or unpacked copy.
+_JPEG_CODECS = (6, 7, 33007, 34892)
+# Fax codecs and PNG are lossless too, but few programs read them in a stack, so deflate stands in.
+_LOSSLESS = {code: name for name, code in CODECS.items()} | {34926: "zstd"}
+_LOSSLESS |= dict.fromkeys((2, 3, 4, 32946, 34933), "gzip")
 # The most that one byte can decode to. Image codecs have no such bound, so theirs is a generous guess.
-_MAX_RATIO = {tags.UNCOMPRESSED: 1, 5: 4096, 8: 1040, 32946: 1040, 32773: 128}
+_MAX_RATIO = {1: 1, 5: 4096, 8: 1040, 32946: 1040, 32773: 128}
 _MAX_OTHER_RATIO = 2**16
 _HARMLESS_SEGMENT_BYTES = 2**25
+# tifffile checks few values, so a corrupt one surfaces as whatever it trips.
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
+# By Orientation, the axes of a stored page that run backwards. From 5 on, rows and columns are then swapped.
+_FLIPS = {2: (3,), 3: (2, 3), 4: (2,), 6: (2,), 7: (2, 3), 8: (3,)}
+
+log = logging.getLogger(__name__)
+_complaints: ContextVar[list[logging.LogRecord] | None] = ContextVar("tifffile_complaints", default=None)
+
+
+def _divert(record: logging.LogRecord) -> bool:
+    """Take the records of this thread's own file, and leave other users of tifffile theirs."""
+    complaints = _complaints.get()
+    if complaints is not None:
+        complaints.append(record)
+        log.info("tifffile: %s", record.getMessage())
+    return complaints is None
+
+
+tifffile.logger().addFilter(_divert)
+
+
+@contextlib.contextmanager
+def _diverted() -> Iterator[list[logging.LogRecord]]:
+    complaints: list[logging.LogRecord] = []
+    token = _complaints.set(complaints)
+    try:
+        yield complaints
+    finally:
+        _complaints.reset(token)
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[list[logging.LogRecord]]:
+    """Round a call of tifffile: its errors mean damage, and what it logs is collected."""
+    with _diverted() as complaints, damaged_on(path, *_PARSE_ERRORS, AssertionError, struct.error, OSError):
+        yield complaints
+
+
+class Directories:
+    """The image file directories (IFDs) of one open file, which any number of threads may read at once."""
+
+    def __init__(self, path: Path, mode: str = "rb") -> None:
+        self.path = path
+        self.size = path.stat().st_size
+        self._file = path.open(mode, buffering=0)
+        self.descriptor = self._file.fileno()
+        start = self._file.read(16)
+        if len(start) < 16 or start[:4] not in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+            self.close()
+            raise InputError(path, "it does not start as a TIFF file does. Copy or export it again.")
+        self.byteorder = "<" if start[:2] == b"II" else ">"
+        self.big = b"+" in start[2:4]
+        forms = ("Q", "HHQ8s", "Q") if self.big else ("H", "HHI4s", "I")
+        self._count, self._tag, self._offset = (struct.Struct(self.byteorder + form) for form in forms)
+        self.first: int = self._offset.unpack_from(start, self._offset.size)[0]
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def read(self, offset: int, length: int, what: str) -> bytes:
+        data = read_at(self.descriptor, length, offset) if 0 <= offset <= self.size - length else b""
+        if len(data) < length:
+            raise truncated(self.path, f"it ends before {what}")
+        return bytes(data)
+
+    def chain(self) -> array[int]:
+        """The offset of every page's directory."""
+        offsets = array("q")
+        offset, landmark = self.first, 0
+        while offset:
+            if offset == landmark:
+                raise damaged(self.path, "its pages form a loop")
+            following = self._directory(offset)[1]
+            offsets.append(offset)
+            # Brent's test for a cycle, which needs no set of the pages seen.
+            if len(offsets).bit_count() == 1:
+                landmark = offset
+            offset = following
+        if not offsets:
+            raise InputError(self.path, "it has no pages, so its writing never finished. Export it again.")
+        for offset in {offsets[0], offsets[-1]}:
+            self._check_values(offset)
+        return offsets
+
+    def tags(self, offset: int) -> Tags:
+        # Of a repeated tag the first counts.
+        return {tag[0]: tag for tag in reversed(list(self._tag.iter_unpack(self._directory(offset)[0])))}
+
+    def description(self, offset: int) -> bytes:
+        tag = self.tags(offset).get(_DESCRIPTION)
+        return self.content(tag).rstrip(b"\0") if tag else b""
+
+    def content(self, tag: tuple[int, int, int, bytes], start: int = 0, stop: int = 2**64) -> bytes:
+        """The bytes of a tag's values, or of a range of them."""
+        code, kind, count, field = tag
+        width, stop = _WIDTHS.get(kind, 0), min(stop, count)
+        if count * width <= len(field):
+            return field[start * width : stop * width]
+        if (stop - start) * width > MAX_METADATA_BYTES:
+            raise damaged(self.path, f"tag {code} claims over 256 MiB")
+        return self.read(
+            self._offset.unpack(field)[0] + start * width, (stop - start) * width, "a tag's value"
+        )
+
+    def segments(self, tags: Tags, start: int, stop: int) -> Segments:
+        """A range of a page's strips or tiles. Some writers leave out the sizes of uncompressed ones."""
+        found = []
+        for strips, tiles in zip(_STRIP_TABLES, _TILE_TABLES, strict=True):
+            if not (tag := tags.get(tiles) or tags.get(strips)) or tag[1] not in _WIDTHS:
+                break
+            table = np.frombuffer(self.content(tag, start, stop), f"{self.byteorder}u{_WIDTHS[tag[1]]}")
+            found.append(table.astype(np.int64))
+        if not found:
+            raise damaged(self.path, "a page does not say where its voxels are")
+        sizes = found[1] if len(found) > 1 else np.full(len(found[0]), self.size)
+        return Segments(found[0], sizes, self.content(tags[_JPEG_TABLES]) if _JPEG_TABLES in tags else None)
+
+    def overwrite_segments(self, offset: int, offsets: np.ndarray, sizes: np.ndarray) -> None:
+        """Point the page whose directory is at `offset` to other strips or tiles."""
+        for place, (code, kind, _, field) in enumerate(self._tag.iter_unpack(self._directory(offset)[0])):
+            if code in _STRIP_TABLES + _TILE_TABLES:
+                values = offsets if code in (_STRIP_TABLES[0], _TILE_TABLES[0]) else sizes
+                assert int(values.max()) < 256 ** _WIDTHS[kind]
+                data = values.astype(f"{self.byteorder}u{_WIDTHS[kind]}").tobytes()
+                inline = offset + self._count.size + (place + 1) * self._tag.size - len(field)
+                at = inline if len(data) <= len(field) else self._offset.unpack(field)[0]
+                write_at(self.descriptor, data, at)
+
+    @contextlib.contextmanager
+    def parsed(self, offset: int) -> Iterator[Any]:
+        """tifffile's reading of the page at `offset`."""
+        self._check_values(offset)
+        # tifffile guesses the pages of a classic ScanImage file from its size, and can miss the last.
+        flags = {} if self.big else {"is_scanimage": False}
+        with _diverted(), contextlib.ExitStack() as stack:
+            with parsing(self.path):
+                tiff = stack.enter_context(tifffile.TiffFile(self.path, **flags))
+                tiff.filehandle.seek(offset)
+                page = tiff.pages.first if offset == self.first else tifffile.TiffPage(tiff, index=1)
+            yield page
+
+    def _check_values(self, offset: int) -> None:
+        """Refuse what tifffile would skip without raising, or load at any cost."""
+        total = 0
+        for code, kind, count, field in self.tags(offset).values():
+            width = _WIDTHS.get(kind, 0)
+            if count * width <= len(field):
+                continue
+            if self._offset.unpack(field)[0] + count * width <= self.size:
+                total += count * (1 if width == 1 else _BYTES_PER_PARSED_NUMBER)
+            elif code < 32768 or code in _NEEDED_PRIVATE_TAGS:
+                raise truncated(self.path, f"it ends before the value of tag {code}")
+        if total > MAX_METADATA_BYTES:
+            raise InputError(self.path, "its tags need over 256 MiB. Export it with less metadata.")
+
+    def _directory(self, offset: int) -> tuple[bytes, int]:
+        """A directory's tags and the offset of the next."""
+        (count,) = self._count.unpack(self.read(offset, self._count.size, "its last page"))
+        if count > _MAX_TAGS or offset < 8:
+            raise damaged(self.path, f"there is no page at byte {offset:,}")
+        end = count * self._tag.size
+        data = self.read(offset + self._count.size, end + self._offset.size, "its last page")
+        return data[:end], self._offset.unpack_from(data, end)[0]
+
+
+class Coding:
+    """How a page's voxels are stored. Most stacks have one for all their pages.
+
+    Every page is read in five axes: planar samples, depth, rows, columns and interleaved samples.
+    """
+
+    def __init__(self, path: Path, page: Any) -> None:
+        with parsing(path):
+            tile = (page.tiledepth, page.tilelength, page.tilewidth) if page.is_tiled else None
+            self.extent: Shape = tuple(map(int, page.shaped))
+            self.segment = (1, *map(int, tile or (1, page.rowsperstrip, self.extent[3])), self.extent[4])
+            self.bits, self.compression = int(np.min(page.bitspersample)), int(page.compression)
+            self.photometric, self.predictor = int(page.photometric), int(page.predictor)
+            self.orientation = int(page.tags.valueof("Orientation", 1))
+            self.minor = bool(page.is_reduced or page.is_mask)
+            self.hash, self.tiled, plain = (
+                page.hash,
+                bool(tile),
+                page.fillorder == 1 and not page.is_subsampled,
+            )
+            self._decode = page.decode if self.compression in TIFF.DECOMPRESSORS else None
+        if min(*self.extent, *self.segment, self.bits) < 1:
+            raise damaged(path, "a page has no size")
+        self.shape: Shape = tuple(map(int, page.shape))
+        self.axes: str = page.axes
+        self._jpeg_header = page.jpegheader
+        if self.photometric == PHOTOMETRIC.YCBCR and self.compression in _JPEG_CODECS and self.extent[0] == 1:
+            self.photometric = PHOTOMETRIC.RGB
+        self.readable = page.dtype is not None and self._decode is not None
+        self.dtype = np.dtype(page.dtype or "u1").newbyteorder(page.parent.byteorder)
+        self.type_name = f"{self.bits}-bit" if page.dtype is None else self.dtype.name
+        self.content = (self.extent, self.type_name, self.orientation)
+        """Equal for pages that can be stacked."""
+        whole_bits = page.bitspersample == (1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize)
+        self.verbatim = plain and whole_bits and not tile and self.compression == self.predictor == 1
+        """The page is in strips that hold rows as they are in memory, or one bit to a voxel."""
+        self.grid = tuple(-(-length // step) for length, step in zip(self.extent, self.segment, strict=True))
+        self.row_bytes = -(-self.segment[3] * self.segment[4] * self.bits // 8)
+        self.page_bytes = math.prod(self.extent[:3]) * self.row_bytes
+
+    def upright(self, per_axis: Sequence[Any], rows: int = 2) -> tuple[Any, ...]:
+        """The values for a page's axes, with rows and columns swapped if its Orientation says so."""
+        found = list(per_axis)
+        if 5 <= self.orientation <= 8:
+            found[rows : rows + 2] = found[rows : rows + 2][::-1]
+        return tuple(found)
+
+    def decode(self, data: bytes, index: int, jpeg_tables: bytes | None, needed: Region) -> np.ndarray:
+        """Newer tifffile pads a short segment with zeros and only logs it, which must be an error here."""
+        assert self._decode is not None
+        if not tifffile.logger().isEnabledFor(logging.ERROR) and self.compression in CODECS.values():
+            plain = TIFF.DECOMPRESSORS[self.compression](
+                data, out=math.prod(self.segment[:3]) * self.row_bytes
+            )
+            if 8 * len(plain) < math.prod(part.stop for part in needed) * self.bits:
+                raise ValueError("it is too short")
+        with _diverted() as complaints:
+            values = self._decode(data, index, jpegtables=jpeg_tables, jpegheader=self._jpeg_header)[0]
+        if any(record.levelno >= logging.ERROR for record in complaints):
+            raise ValueError("it is too short")
+        return values[needed[1:]]
+
+
+Codings = dict[tuple[object, ...], Coding]
+"""Those met so far, so that tifffile is asked once for each kind of page."""
+
+
+def coding_at(file: Directories, offset: int, known: Codings, tags: Tags | None = None) -> Coding:
+    tags = tags or file.tags(offset)
+    key = (file.byteorder, *[(code, file.content(tags[code])) for code in CODING_TAGS if code in tags])
+    if key not in known:
+        with file.parsed(offset) as page:
+            known[key] = Coding(file.path, page)
+    return known[key]
 
 
 class Segments(NamedTuple):
@@ -38,69 +332,25 @@ class Page(NamedTuple):
     coding: Coding
     start: int = 0
     """The offset of its voxels, if they are verbatim and unbroken."""
-    directory: int = 0
-    """Otherwise the offset of the directory that lists its segments."""
-    segments: Segments | None = None
-    """Or the segments themselves, in vendors' files whose directories tifffile corrects."""
-
-
-@dataclass(frozen=True)
-class Run:
-    """Verbatim pages that follow one another without a gap, so that none needs listing."""
-
-    first: Page
-    count: int
-
-    def __iter__(self) -> Iterator[Page]:
-        path, coding, start = self.first[:3]
-        return (Page(path, coding, start + number * coding.page_bytes) for number in range(self.count))
-
-
-class PageList:
-    """A list of pages at 40 bytes each. Segments are looked up in the file when they are read."""
-
-    def __init__(self) -> None:
-        self.paths: list[Path] = []
-        self.codings: list[Coding] = []
-        self.starts = array("q")
-        self._directories = array("q")
-        self._segments: list[Segments | None] = []
-
-    def append(self, page: Page) -> None:
-        self.paths.append(page.path)
-        self.codings.append(page.coding)
-        self.starts.append(page.start)
-        self._directories.append(page.directory)
-        self._segments.append(page.segments)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, at: int) -> Page:
-        return Page(
-            self.paths[at], self.codings[at], self.starts[at], self._directories[at], self._segments[at]
-        )
-
-    @property
-    def nbytes(self) -> int:
-        return 40 * len(self) + sum(16 * len(segments.offsets) for segments in self._segments if segments)
+    table: int | Segments = 0
+    """Otherwise the offset of its directory, or the segments themselves where tifffile has corrected them."""
+    repeats: int = 1
+    """This many verbatim pages follow one another without a gap, so that none needs listing."""
 
 
 def locate(file: Directories, offset: int, codings: Codings) -> Page:
     """The page whose directory is at `offset`, once all of its segments are known to lie in the file."""
-    entries = file.entries(offset)
-    coding = codings.find(file, offset, entries)
-    segments = _listed_segments(file, entries, coding, 0, math.prod(coding.grid))
+    tags = file.tags(offset)
+    coding = coding_at(file, offset, codings, tags)
+    segments = file.segments(tags, 0, math.prod(coding.grid))
     return Page(file.path, coding, check_segments(file.path, file.size, coding, segments), offset)
 
 
 def check_segments(path: Path, file_size: int, coding: Coding, segments: Segments) -> int:
     """Refuse a page that cannot be read in full. Returns its Page.start."""
-    if coding.dtype is None or coding.decode is None:
-        problem = (
-            f"{coding.bits}-bit sample format" if coding.dtype is None else f"codec {coding.compression}"
-        )
-        raise InputError(path, f"its {problem} is not supported. Export it as an ordinary TIFF.")
+    if not coding.readable:
+        kind = f"{coding.type_name} values in codec {coding.compression}"
+        raise InputError(path, f"its {kind} are not supported. Export it as an ordinary TIFF.")
     offsets, sizes, _ = segments
     if not len(offsets) == len(sizes) == math.prod(coding.grid):
         raise damaged(
@@ -116,96 +366,127 @@ def check_segments(path: Path, file_size: int, coding: Coding, segments: Segment
     if min(offsets.min(), sizes.min()) < 1:
         raise InputError(path, "some of its strips or tiles were never written. Export it again.")
     if coding.verbatim:
-        if (sizes < coding.strip_bytes).any():
+        height, step = coding.extent[2], coding.segment[2]
+        needed = np.minimum(step, height - np.arange(len(sizes)) % coding.grid[2] * step) * coding.row_bytes
+        if (sizes < needed).any():
             raise damaged(path, "a strip is too short for its rows")
-        sizes = coding.strip_bytes
+        sizes = needed
     if (sizes > file_size - offsets).any():
         raise truncated(path, "it ends inside the voxel data")
     if coding.verbatim:
         return int(offsets[0]) if (offsets[1:] == (offsets + sizes)[:-1]).all() else 0
-    promised = math.prod(coding.segment[:3]) * coding.row_bytes
-    possible = int(sizes.max()) * _MAX_RATIO.get(coding.compression, _MAX_OTHER_RATIO)
-    if promised > max(possible, _HARMLESS_SEGMENT_BYTES):
-        raise damaged(path, f"a strip or tile of {sizes.max():,} bytes cannot hold the {promised:,} promised")
+    promised, most = math.prod(coding.segment[:3]) * coding.row_bytes, int(sizes.max())
+    if promised > max(most * _MAX_RATIO.get(coding.compression, _MAX_OTHER_RATIO), _HARMLESS_SEGMENT_BYTES):
+        raise damaged(path, f"a strip or tile of {most:,} bytes cannot hold the {promised:,} promised")
     return 0
 
 
-def read_box(file: Directories, page: Page, box: Region, out: np.ndarray) -> None:
-    """Fill `out` with a box in the five axes of Coding.extent, touching only the segments that it needs."""
+def singly(pages: Iterable[Page]) -> Iterator[Page]:
+    for page in pages:
+        if page.repeats == 1:
+            yield page
+        else:
+            step = page.coding.page_bytes
+            yield from (Page(page.path, page.coding, page.start + at * step) for at in range(page.repeats))
+
+
+def open_pages(pages: list[Page], volume: Volume, files: Iterable[Path]) -> Source:
+    first, paths = pages[0], dict.fromkeys(page.path for page in pages)
+    # Decoders deliver native byte order, and only pages that need none stay as they are stored.
+    stored = all(page.coding.verbatim and page.coding.dtype == first.coding.dtype for page in pages)
+    stored = stored and first.coding.bits > 1 and not 1 < first.coding.orientation <= 8
+    step = first.coding.page_bytes
+    source: Source
+    if (
+        stored
+        and len(paths) == 1
+        and all(0 < page.start == first.start + at * step for at, page in enumerate(pages))
+    ):
+        source = RawSource(first.path, first.start, volume)
+    else:
+        volume = volume if stored else replace(volume, dtype=volume.dtype.newbyteorder("="))
+        source = PageSource(list(singly(pages)), volume, keep_open=len(paths) == 1)
+    source.files = tuple(dict.fromkeys((*files, *paths)))
+    source.compression = _LOSSLESS.get(first.coding.compression)
+    return source
+
+
+class PageSource(StackSource):
+    """Pages that are compressed, scattered, turned or in several files."""
+
+    def __init__(self, pages: list[Page], volume: Volume, *, keep_open: bool) -> None:
+        self.volume, self._pages = volume, pages
+        path, first = pages[0][:2]
+        self._page_axes = first.upright(_page_axes(path, volume.shape, first.upright(first.extent)))
+        in_page = [axis for axis in self._page_axes if axis is not None]
+        self.stack = volume.shape[: min(in_page, default=volume.ndim)]
+        listed = sum(16 * len(page.table.offsets) for page in pages if isinstance(page.table, Segments))
+        copies = 1.25 * (volume.dtype.kind == "b") + (first.orientation != 1)
+        self.access = Access(block_copies=copies, held_bytes=_BYTES_PER_PAGE * len(pages) + listed)
+        if coded := {page.coding.segment for page in pages if not page.coding.verbatim}:
+            segment = max(coded, key=math.prod)
+            lengths = dict(zip(self._page_axes, segment, strict=True))
+            chunks = tuple(min(lengths.get(axis, 1), length) for axis, length in enumerate(volume.shape))
+            call_bytes = _SEGMENT_COPIES * math.prod(segment) * volume.dtype.itemsize
+            self.access = replace(self.access, chunks=chunks, call_bytes=call_bytes)
+        self._file = Directories(path) if keep_open else None
+
+    def read_slice(self, number: int, region: Region, out: np.ndarray) -> None:
+        page = self._pages[number]
+        coding, flips = page.coding, _FLIPS.get(page.coding.orientation, ())
+        box = [slice(0, 1) if axis is None else region[axis] for axis in self._page_axes]
+        for axis in flips:
+            box[axis] = slice(coding.extent[axis] - box[axis].stop, coding.extent[axis] - box[axis].start)
+        shape = region_shape(tuple(box))
+        stored = out.reshape(shape) if coding.orientation == 1 else np.empty(shape, out.dtype)
+        with contextlib.nullcontext(self._file) if self._file else Directories(page.path) as file:
+            _read_box(file, page, tuple(box), stored)
+        if coding.orientation != 1:
+            out.reshape(coding.upright(shape))[...] = np.flip(stored, flips).transpose(
+                coding.upright(range(5))
+            )
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+def _page_axes(path: Path, shape: Shape, extent: Shape) -> tuple[int | None, ...]:
+    """The volume's axis for each of a page's five; None for those of length 1."""
+    long_axes = [axis for axis, length in enumerate(shape) if length > 1]
+    found: list[int | None] = []
+    for length in reversed(extent):
+        if length > 1 and (not long_axes or shape[long_axes[-1]] != length):
+            raise damaged(path, f"its pages do not fit the shape {shape} that it states")
+        found.append(long_axes.pop() if length > 1 else None)
+    return tuple(reversed(found))
+
+
+def _read_box(file: Directories, page: Page, box: Region, out: np.ndarray) -> None:
+    """Fill `out` with a box in a page's five axes, touching only the segments that it needs."""
     coding = page.coding
     if page.start:
         _read_verbatim(file, coding, page.start, coding.extent, box, out)
         return
-    samples, layers, rows, columns = (
-        _cuts(part, step) for part, step in zip(box[:4], coding.segment, strict=False)
-    )
-    _, depth, height, width, _ = coding.grid
-
-    def number(cuts: Sequence[_Cut]) -> int:
-        return ((cuts[0].segment * depth + cuts[1].segment) * height + cuts[2].segment) * width + cuts[
-            3
-        ].segment
-
-    touched = list(itertools.product(samples, layers, rows, columns))
-    first = number(touched[0])
-    offsets, sizes, jpeg_tables = _segments(file, page, first, number(touched[-1]) + 1)
-    assert coding.decode is not None
-    for cuts in touched:
-        index = number(cuts)
-        offset = int(offsets[index - first])
-        inside = (cuts[0].inside, cuts[1].inside, cuts[2].inside, cuts[3].inside, box[4])
-        part = out[cuts[0].outside, cuts[1].outside, cuts[2].outside, cuts[3].outside]
+    touched = list(chunks_in(box, coding.segment))
+    places = np.array([corner for corner, _, _ in touched]) // coding.segment
+    numbers = np.ravel_multi_index(tuple(places.T), coding.grid).tolist()
+    if isinstance(page.table, Segments):
+        first, (offsets, sizes, jpeg_tables) = 0, page.table
+    else:
+        first = numbers[0]
+        offsets, sizes, jpeg_tables = file.segments(file.tags(page.table), first, numbers[-1] + 1)
+    for number, (_, inside, outside) in zip(numbers, touched, strict=True):
+        offset, part = int(offsets[number - first]), out[outside]
         if coding.verbatim:
             _read_verbatim(file, coding, offset, coding.segment, inside, part)
             continue
-        data = file.read(offset, int(sizes[index - first]), "the end of the voxel data")
+        data = file.read(offset, int(sizes[number - first]), "the end of the voxel data")
         try:
-            decoded = coding.decode(data, index, jpeg_tables)
-            part[0] = decoded[inside[1:]].reshape(part.shape[1:])
-        except (RuntimeError, ValueError, IndexError) as error:
-            cause = " ".join(str(error).split())[:120]
-            raise damaged(
-                file.path, f"the strip or tile at byte {offset:,} does not decode ({cause})"
-            ) from error
-
-
-class _Cut(NamedTuple):
-    """Along one axis: a segment's number, the part of it that is wanted, and where that goes."""
-
-    segment: int
-    inside: slice
-    outside: slice
-
-
-def _cuts(part: slice, step: int) -> list[_Cut]:
-    cuts = []
-    for edge in range(part.start - part.start % step, part.stop, step):
-        low, high = max(part.start, edge), min(part.stop, edge + step)
-        cuts.append(
-            _Cut(edge // step, slice(low - edge, high - edge), slice(low - part.start, high - part.start))
-        )
-    return cuts
-
-
-def _segments(file: Directories, page: Page, start: int, stop: int) -> Segments:
-    if page.segments is None:
-        return _listed_segments(file, file.entries(page.directory), page.coding, start, stop)
-    offsets, sizes, jpeg_tables = page.segments
-    return Segments(offsets[start:stop], sizes[start:stop], jpeg_tables)
-
-
-def _listed_segments(file: Directories, entries: Entries, coding: Coding, start: int, stop: int) -> Segments:
-    offsets = entries.get(tags.TILE_OFFSETS) or entries.get(tags.STRIP_OFFSETS)
-    sizes = entries.get(tags.TILE_BYTES) or entries.get(tags.STRIP_BYTES)
-    if offsets is None or (sizes is None and not coding.verbatim):
-        raise damaged(file.path, "a page does not say where its voxels are")
-    found = file.integers(offsets, start, stop)
-    tables = entries.get(tags.JPEG_TABLES)
-    return Segments(
-        found,
-        file.integers(sizes, start, stop) if sizes else np.full(len(found), file.size),
-        file.content(tables) if tables else None,
-    )
+            part[0] = coding.decode(data, number, jpeg_tables, inside).reshape(part.shape[1:])
+        except _PARSE_ERRORS as error:
+            cause = f"the strip or tile at byte {offset:,} does not decode: {one_line(str(error))}"
+            raise damaged(file.path, cause) from error
 
 
 def _read_verbatim(
