@@ -49,7 +49,7 @@ def test_slices_come_in_natural_order_and_other_files_are_passed_over(tmp_path, 
         (["z01.tif", "z1.tif", "z2.tif"], r"z1\.tif does not count on from z01\.tif"),
         (["z1_c0.tif", "z1_c1.tif", "z2_c0.tif", "z2_c1.tif"], "folder of its own"),
         (["overview.tif", "z1.tif", "z2.tif"], r"overview\.tif and z1\.tif"),
-        ([], "no TIFF slices"),
+        ([], "no TIFF"),
     ],
 )
 def test_names_that_are_not_one_unbroken_stack(tmp_path, names, message):

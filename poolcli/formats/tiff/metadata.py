@@ -104,6 +104,8 @@ def describe(
         imagej = bool(contents.imagej) and image is None
         notes = json_object(page.shaped_description) if page.is_shaped else contents.imagej
         text = "" if page.is_shaped or page.is_ome or contents.imagej else page.description
+        # A vendor's description states the old grid, so only free text is passed on.
+        is_free = series.kind == "plain" and not (page.is_svs or text.startswith("<"))
         for letters, step, unit in sizes:
             for letter in letters:
                 found.set_spacing(letter, step, unit)
@@ -155,11 +157,11 @@ def describe(
         and coding.photometric == PHOTOMETRIC.RGB
         and samples in (3, 4)
         and letters[sample_axis] == "c",
-        description=text if series.kind == "plain" else str(notes.get("description", "")),
+        description=text if is_free and text else str(notes.get("description", "")),
         entries=tuple(Entry(tag.name) for tag in tags if tag.code != GDAL_NODATA or fill is None),
         native=header,
     )
-    if text and series.kind != "plain":
+    if text and not is_free:
         volume = _noting(volume, Entry("ImageDescription"))
     if coding.photometric not in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
         volume = _noting(
