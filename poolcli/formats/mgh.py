@@ -24,7 +24,7 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
-from poolcli.formats.raw import truncated
+from poolcli.formats.raw import too_long, truncated
 from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
 from poolcli.model.access import Access
 from poolcli.model.geometry import Geometry, Placement
@@ -77,7 +77,7 @@ def open_source(path: Path, pick: str | None) -> Source:
     volume = replace(volume, axes="xyzt"[: len(shape)], geometry=_geometry(header, shape, path))
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(open_voxels(path, DATA_OFFSET, volume))
-        source.volume = _with_footer(volume, _read_footer(path, volume), int(header["dof"]), intent)
+        source.volume = _with_footer(volume, path, int(header["dof"]), intent)
         stack.pop_all()
     return source
 
@@ -113,7 +113,12 @@ def _read_footer(path: Path, volume: Volume) -> bytes:
     return bytes(footer)
 
 
-def _with_footer(volume: Volume, footer: bytes, dof: int, intent: int) -> Volume:
+def _with_footer(volume: Volume, path: Path, dof: int, intent: int) -> Volume:
+    footer = _read_footer(path, volume)
+    found = list(_tags(footer))
+    rest = footer[_PARAMETERS.size + sum(len(content) for _, content in found) :]
+    if not found and len(rest) >= max(volume.nbytes // max(volume.shape), _PARAMETERS.size):
+        raise too_long(path, len(rest), volume)  # They could be a further row, column or plane.
     parameters = _PARAMETERS.unpack(footer[: _PARAMETERS.size].ljust(_PARAMETERS.size, b"\0"))
     notable = dict(zip(("TR", "flip angle", "TE", "TI"), parameters, strict=False), dof=dof > 1)
     if volume.ndim == 4 and 0 < parameters[0] < math.inf:
@@ -122,10 +127,12 @@ def _with_footer(volume: Volume, footer: bytes, dof: int, intent: int) -> Volume
     entries = [Entry(name) for name, value in notable.items() if value]
     if intent > _LABEL_INTENT:
         entries.append(Entry("intent"))
+    if rest.strip(b"\0"):
+        entries.append(Entry("unreadable tags"))
 
     labels = intent == _LABEL_INTENT
     tags = []
-    for tag, content in _tags(footer):
+    for tag, content in found:
         entry = _TAG_ENTRIES.get(tag, Entry(f"tag {tag}"))
         if tag == _COLOUR_TABLE_TAG and (labels or volume.dtype.kind in "iu"):
             labels, entry = True, replace(entry, of_labels=True)
@@ -181,7 +188,7 @@ def _kept(volume: Volume, native: _Native | None) -> Iterator[str]:
         yield Fact.TIME_STEP
     if native:
         # nibabel refuses a file that states an intent.
-        yield from (entry.name for entry in volume.entries if entry.name != "intent")
+        yield from {entry.name for entry in volume.entries} - {"intent", "unreadable tags"}
         if any(entry.of_labels for entry in volume.entries):
             yield Fact.LABELS
 

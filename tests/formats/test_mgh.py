@@ -131,3 +131,10 @@ def test_damage_is_refused(tmp_path):
 def test_changed_header_and_footer_bytes(tmp_path):
     path = save(tmp_path / "in.mgh", ramp(2, 2, 2, 2), FRAMES + COLOURS + COMMAND)
     assert_survives_mutation(path, path.stat().st_size, "out.mgh")
+
+
+def test_a_shape_that_leaves_voxels_over_is_refused(tmp_path):
+    path = save(tmp_path / "in.mgh", ramp(4, 6, 8))
+    patch(path, 4, ">i", 3)
+    with pytest.raises(InputError, match="describes"):
+        read(path)

@@ -344,3 +344,12 @@ def test_summed_vectors_keep_their_frame(tmp_path, intent):
     path = save_nifti(tmp_path / "in.nii", np.ones((4, 4, 4, 1, 3), "f4"), sform=OBLIQUE, intent_code=intent)
     output, _ = halved(path, "out.nii", method="sum")
     assert sitk.ReadImage(output)[0, 0, 0] == tuple(8 * part for part in sitk.ReadImage(path)[0, 0, 0])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_shape_that_leaves_voxels_over_is_refused(tmp_path, pack):
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 6, 8))
+    patch(path, 42, "h", 3)
+    path.write_bytes(pack(path.read_bytes()))
+    with pytest.raises(InputError, match="describes"):
+        read(path)

@@ -72,8 +72,11 @@ def open_source(path: Path, pick: str | None) -> Source:
         )
     # Bare voxels may happen to start as a gzip stream does.
     bare = voxel_path.suffix.lower() == ".img" and voxel_path.stat().st_size == offset + volume.nbytes
-    source = (RawSource if paired and bare else open_voxels)(voxel_path, offset, volume)
-    source.files, source.warnings = tuple(files), tuple(warnings)
+    if paired and bare:
+        source: Source = RawSource(voxel_path, offset, volume)
+    else:
+        source = open_voxels(voxel_path, offset, volume, exact=True)
+    source.files, source.warnings = tuple(files), (*warnings, *source.warnings)
     return source
 
 
