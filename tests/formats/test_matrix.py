@@ -33,6 +33,15 @@ MILLIMETRES = {
 SECONDS = {"s": 1, "sec": 1, "second": 1, "ms": 1e-3, "msec": 1e-3, "millisecond": 1e-3, "unknown": np.nan}
 LPS = np.diag([-1.0, -1, 1, 1])
 """Turns LPS into RAS, and back."""
+TOWARDS = {
+    "right-to-left": (1, 0, 0),
+    "left-to-right": (-1, 0, 0),
+    "anterior-to-posterior": (0, 1, 0),
+    "posterior-to-anterior": (0, -1, 0),
+    "inferior-to-superior": (0, 0, 1),
+    "superior-to-inferior": (0, 0, -1),
+}
+"""NGFF's anatomical orientations, in LPS."""
 STRAIGHT = nib.affines.from_matvec(np.diag([0.5, 0.75, 2]), [10, -20, 30])
 AT_ZERO = np.diag([0.5, 0.75, 2, 1])
 PLANE = nib.affines.from_matvec(np.diag([0.5, 0.75, 1]), [10, 20, 0])
@@ -318,7 +327,11 @@ def see_zarr(path):
     steps, starts = moves["scale"], moves.get("translation", {})
     affine = straight([steps.get(letter, 1) for letter in "xyz"], [starts.get(letter, 0) for letter in "xyz"])
     step = steps.get("t", 0) * SECONDS[axes.get("t", {}).get("unit", "unknown")]
-    return Seen(group[dataset["path"]][...], "".join(axes), affine, axes["x"].get("unit"), None, step)
+    frame = "LPS" if "orientation" in axes["x"] else None
+    for column, letter in enumerate("xyz"):
+        if frame and letter in axes:
+            affine[:3, column] = np.multiply(TOWARDS[axes[letter]["orientation"]["value"]], steps[letter])
+    return Seen(group[dataset["path"]][...], "".join(axes), affine, axes["x"].get("unit"), frame, step)
 
 
 READERS = {
@@ -349,6 +362,8 @@ def expected_affine(scene, suffix):
         return LPS @ affine if scene.frame == "LPS" and suffix in (".nii", ".mgz") else affine, set()
     if suffix in ORIENTING:
         return LPS @ affine if suffix == ".nrrd" else affine, set()
+    if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
+        return LPS @ affine, set()
     if runs_along_axes(affine):
         return affine, set()
     if scene.frame == "LPS" and runs_along_axes(LPS @ affine):
@@ -366,7 +381,7 @@ def expected_losses(scene, suffix):
         "vector frame": scene.vectors,
     }
     lost = set(facts) if suffix in BARE else expected_affine(scene, suffix)[1]
-    if suffix not in (".nii", ".nrrd"):
+    if suffix not in (".nii", ".nrrd", ".h5"):
         lost.add("vector frame")
     if suffix == ".mrc":
         lost |= {"axis names", "time step"}
@@ -419,8 +434,8 @@ def test_the_marked_voxel_keeps_its_value_and_place(inputs, tmp_path, name, suff
         return
     if "t" in scene.axes and "time step" not in losses:
         assert seen.time_step == pytest.approx(1.5)
-    if suffix in (".nrrd", ".h5") and "z" in scene.axes:
-        assert bool(seen.frame) == scene.oriented
+    if suffix in (".nrrd", ".h5", ".zarr") and "z" in scene.axes:
+        assert bool(seen.frame) == (scene.oriented and "orientation" not in losses)
     # A length with no unit keeps its number.
     ratio = MILLIMETRES[seen.unit] / MILLIMETRES[scene.unit] if scene.unit else 1
     count = 3 if "z" in scene.axes else 2

@@ -82,7 +82,7 @@ def test_a_colour_table_declares_labels_and_the_footer_is_reported(tmp_path):
     path = save(tmp_path / "in.mgz", ramp(4, 4, 4), COLOURS + COMMAND + tag(41, b"UNKNOWN\0") + tag(77, b"?"))
     assert report("mode", path, tmp_path / "out.mgz", "--factor", "2")["metadata_dropped"] == []
     found = report("mode", path, tmp_path / "out.nii", "--factor", "2")
-    assert found["metadata_dropped"] == ["TR", "TE", "colour table", "command history", "tag 77"]
+    assert found["metadata_dropped"] == ["TE", "TR", "colour table", "command history", "tag 77"]
     assert nib.load(tmp_path / "out.nii").header["intent_code"] == 1002
 
 

@@ -323,8 +323,8 @@ def test_diffusion_fields_are_kept_or_reported(tmp_path):
     output, found = halved(path, "same.nrrd")
     assert not found["warnings"]
     assert set(lines[-7:]) <= set(output.read_text("latin-1").splitlines())
-    names = ["modality", "DWMRI_b-value", "DWMRI_gradient_*"]
-    assert halved(path, "out.nii")[1]["metadata_dropped"] == ["comments", *names]
+    names = ["DWMRI_b-value", "DWMRI_gradient_*", "modality"]
+    assert halved(path, "out.nii")[1]["metadata_dropped"] == sorted(["comments", *names])
     output, found = halved(path, "mixed.nrrd", "--factor", "n=2")
     assert found["metadata_dropped"] == names
     assert b"DWMRI" not in output.read_bytes()
