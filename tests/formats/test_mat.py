@@ -14,8 +14,9 @@ from poolcli.errors import InputError, OutputError
 from poolcli.formats import mat, registry
 from poolcli.formats.base import Target
 from poolcli.formats.mat.variables import V73, Header
+from tests.command import report
 from tests.conftest import ROOT
-from tests.formats.harness import describe, read, write
+from tests.formats.harness import assert_survives_mutation, describe, read, write
 
 VALUES = np.random.default_rng(2).integers(0, 120, (5, 7, 9))
 TYPES = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8", "c8", "c16"]
@@ -51,7 +52,7 @@ def test_public_files(corpus, name, pick):
 
 
 def test_public_variables_that_are_refused(corpus):
-    with pytest.raises(InputError, match=r"var1 \(128x128\), var2"):
+    with pytest.raises(InputError, match=r"var1 \(128, 128\), var2"):
         read(corpus / "hdf5/partial.mat")
     for pick, message in [("empty", "is empty"), ("string", "class char")]:
         with pytest.raises(InputError, match=message):
@@ -133,7 +134,7 @@ def test_only_full_numeric_arrays_are_volumes(tmp_path, compressed):
     for name in others:
         with pytest.raises(InputError, match=f"{name} is .*{name}, so"):
             read(tmp_path / "in.mat", name)
-    with pytest.raises(InputError, match=r"no variable absent.*image \(7x9\)"):
+    with pytest.raises(InputError, match=r"no array .absent.*--dataset image"):
         read(tmp_path / "in.mat", "absent")
 
 
@@ -200,3 +201,14 @@ def test_version_5_needs_neither_scipy_nor_h5py(tmp_path):
         [sys.executable, "-c", script, tmp_path / "in.mat"], capture_output=True, text=True, cwd=ROOT
     )
     assert result.stdout == "set()\n"
+
+
+@pytest.mark.parametrize("compress", ["none", "gzip"])
+def test_changed_bytes_of_version_73_are_never_an_internal_error(tmp_path, compress):
+    write(tmp_path, "in.mat", VALUES, describe(VALUES, "xyz", native=Header(V73)), compress=compress)
+    assert_survives_mutation(tmp_path / "in.mat", (tmp_path / "in.mat").stat().st_size, "out.npy")
+
+
+def test_other_variables_are_not_lost_metadata(tmp_path):
+    scipy.io.savemat(tmp_path / "in.mat", {"volume": VALUES, "notes": "a scan", "step": 2.0})
+    assert report("max", "--factor", 2, tmp_path / "in.mat", tmp_path / "out.mat")["metadata_dropped"] == []

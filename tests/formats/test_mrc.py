@@ -256,7 +256,7 @@ def test_a_tilt_series_keeps_its_sections_and_angles(tmp_path, ispg, order, extt
     np.testing.assert_array_equal(found[:, column], angles)
 
     name = "SERI extended header" if nreal == 1 else "AGAR extended header"
-    assert pool(path, "out.npy")[1]["metadata_dropped"] == ["voxel size", name]
+    assert set(pool(path, "out.npy")[1]["metadata_dropped"]) == {"voxel size", name}
     output, said = pool(path, "across.mrc", "--axes", "zyx")
     assert said["metadata_dropped"] == [name]
     assert read(output)[0].volume.axes == "zyx"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import ArrayEntry, Layout, Sink, Source, Target
 from poolcli.formats.fitting import MovedFrom, choose_compression, move_axes, unchunked_warnings, widen_type
 from poolcli.formats.mat import v5, variables
-from poolcli.formats.mat.variables import CLASS_TYPES, V5, Header
+from poolcli.formats.mat.variables import CLASS_TYPES, V5, V73, Header
 from poolcli.formats.streams import refuse_compressed
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
@@ -21,6 +22,10 @@ _KEYWORDS = (
     *("break", "case", "catch", "classdef", "continue", "else", "elseif", "end", "for", "function"),
     *("global", "if", "otherwise", "parfor", "persistent", "return", "spmd", "switch", "try", "while"),
 )
+
+
+class _V5Plan(NamedTuple):
+    name: str
 
 
 def _version(path: Path) -> tuple[int, str]:
@@ -70,7 +75,13 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         copies = (volume.dtype.kind == "c") + (2.1 if codec else 0)
         access = Access(ordered=codec is not None, block_copies=copies)
         return Layout(
-            volume, moved_from, files, access, bool(codec), warnings + unchunked_warnings(target), name
+            volume,
+            moved_from,
+            files,
+            access,
+            bool(codec),
+            warnings + unchunked_warnings(target),
+            _V5Plan(name),
         )
     from poolcli.formats.mat import v73
 
@@ -90,47 +101,33 @@ def _variable_name(asked: str) -> str:
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
-    if isinstance(layout.details, str):
+    if isinstance(layout.details, _V5Plan):
         sink_type = v5.CompressedSink if layout.compressed else v5.PlainSink
-        return sink_type(path, layout.details, layout.volume)
+        return sink_type(path, layout.details.name, layout.volume)
     from poolcli.formats.hdf5.sink import create_dataset_sink
 
     return create_dataset_sink(layout.details, path)
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
-    refuse_other_arrays(path, layout.details if isinstance(layout.details, str) else layout.details.name)
-
-
-def refuse_other_arrays(path: Path, name: str) -> None:
-    """Raise if `path` is a folder, or a MAT-file or HDF5 file that holds anything but `name`."""
-    if path.is_dir():
-        raise OutputError(path, "it is a folder, which --force never removes. Choose another name.")
-    if not path.is_file():
+    if not path.exists():
         return
-    try:
-        others = _other_arrays(path, name)
-    except Exception as error:
-        raise OutputError(
-            path,
-            "it is damaged or in use, so --force cannot tell whether it holds other arrays. "
-            "Remove it yourself, or choose another name.",
-        ) from error
+    advice = "Choose another name, or remove the file yourself."
+    version, order = variables.read_version(path) if path.is_file() else (V73, "")
+    if version == V5:
+        try:
+            others = [each.name for each in v5.scan(path, order) if each.name != layout.details.name]
+        except InputError as error:
+            raise OutputError(
+                path, f"it is damaged, so --force cannot tell what it holds. {advice}"
+            ) from error
+    elif version is None and variables.is_version_4(path):
+        others = ["those of a version 4 MAT-file"]
+    else:
+        from poolcli.formats import hdf5
+
+        hdf5.check_replaceable(path, layout)
+        return
     if others:
         listing = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
-        raise OutputError(
-            path,
-            f"it holds other arrays ({listing}), which --force never removes. "
-            "Choose another name, or remove the file yourself.",
-        )
-
-
-def _other_arrays(path: Path, name: str) -> list[str]:
-    version, order = variables.read_version(path)
-    if version == V5:
-        return [each.name for each in v5.scan(path, order) if each.name != name.strip("/")]
-    if version is None and variables.is_version_4(path):
-        return ["those of a version 4 MAT-file"]
-    from poolcli.formats.hdf5 import tree
-
-    return tree.other_arrays(path, name)
+        raise OutputError(path, f"it holds other arrays ({listing}), which --force never removes. {advice}")

@@ -22,7 +22,7 @@ _COMPLEX_FIELDS = ("real", "imag")
 
 
 def scan(path: Path) -> list[Variable]:
-    with tree.open_file(path) as file:
+    with tree.parsing(path), tree.open_file(path) as file:
         return _variables(path, file)
 
 
@@ -50,7 +50,7 @@ def _variable(path: Path, name: str, item: h5py.HLObject) -> Variable:
 
 
 def open_source(path: Path, pick: str | None) -> Source:
-    with contextlib.ExitStack() as on_failure:
+    with tree.parsing(path), contextlib.ExitStack() as on_failure:
         file = on_failure.enter_context(tree.open_file(path))
         variable = choose(path, _variables(path, file), pick)
         dataset = file[variable.name]
@@ -85,6 +85,9 @@ class _Converted(Source):
             out.real, out.imag = values["real"], values["imag"]
         else:
             out[...] = values
+
+    def verify(self) -> None:
+        self._stored.verify()
 
     def close(self) -> None:
         self._stored.close()

@@ -99,7 +99,7 @@ def choose(path: Path, variables: list[Variable], pick: str | None) -> Variable:
         pick = sole_array(path, [each for each in usable if _long_axes(each) >= most]).name
     picked = next((each for each in variables if each.name == pick.strip("/")), None)
     if picked is None:
-        raise no_such_array(path, pick, usable)
+        raise no_such_array(path, pick, sorted(usable, key=_long_axes, reverse=True))
     if picked.problem:
         advice = "Save its values as a full numeric array, or pick one that poolcli info lists."
         raise InputError(path, f"{picked.name} is {picked.problem}, so it cannot be pooled. {advice}")
