@@ -45,6 +45,10 @@ _NEVER_KEPT = re.compile(
     r"coordinates|grid_mapping|ancillary_variables|scale_factor|add_offset|_fillvalue|missing_value"
 )
 
+_FACTS = frozenset(map(str, Fact))
+_NOT_A_FACT = " (attribute)"
+"""It keeps a user's `orientation` apart in the ledger from the volume's own."""
+
 _GRID_CONVENTIONS = ("element_size_um", "transform", "resolution", "voxel_size", "pixelResolution")
 _UNIT_NAMES = ("resolution_unit", "resolution_units", "voxel_size_unit", "voxel_size_units", "unit", "units")
 _NO_UNIT = ("", "pixel", "pixels", "px", "voxel", "voxels")
@@ -109,7 +113,9 @@ def with_attributes(volume: Volume, attributes: Mapping[str, Any]) -> Volume:
             volume = _with_grid(volume, key, grid, rest)
     if isinstance(rest.get("description"), str) and volume.description in ("", rest["description"]):
         volume = replace(volume, description=rest.pop("description"))
-    entries = tuple(attribute_entry(volume, name, value) for name, value in rest.items())
+    entries = tuple(
+        attribute_entry(volume, name + _NOT_A_FACT * (name in _FACTS), value) for name, value in rest.items()
+    )
     return replace(volume, entries=volume.entries + entries)
 
 
@@ -142,7 +148,7 @@ def attributes_for(volume: Volume, *, base64_fill: bool = False) -> tuple[dict[s
         if isinstance(entry, _Convention):
             attributes |= _restated_grid(volume, entry)
         elif (value := value_now(volume, entry)) is not None:
-            attributes[entry.name] = value
+            attributes[entry.name.removesuffix(_NOT_A_FACT)] = value
             kept.add(entry.name)
     if volume.description:
         attributes["description"] = volume.description

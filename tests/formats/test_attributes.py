@@ -97,3 +97,10 @@ def test_known_geometry_is_not_overruled():
     assert volume.geometry == known
     assert attributes_for(halved(volume))[0] == {"resolution": [80, 8, 8]}
     assert attributes_for(halved(volume, (1, 2, 2)))[0] == {}
+
+
+def test_an_attribute_is_not_taken_for_the_fact_of_its_name():
+    volume = read({"orientation": "sagittal"})
+    written, kept = attributes_for(volume)
+    assert (volume.metadata, written) == (("orientation (attribute)",), {"orientation": "sagittal"})
+    assert kept >= set(volume.metadata)

@@ -325,3 +325,13 @@ def test_other_formats_are_refused_by_name(tmp_path):
     (tmp_path / "old.hdf").write_bytes(b"\x0e\x03\x13\x01" + bytes(99))
     with pytest.raises(InputError, match="HDF4"):
         read(tmp_path / "old.hdf")
+
+
+def test_attributes_carry_over_to_zarr_and_back(tmp_path):
+    own = {"stain": "DAPI", "camera_offset": 100, "wavelengths": [405, 488]}
+    path = save(tmp_path / "in.h5", resolution=[40, 4, 4], **own)
+    for source, output in ((path, "out.zarr"), (tmp_path / "out.zarr", "back.h5:/data")):
+        assert not report(*HALVE, source, tmp_path / output)["metadata_dropped"]
+    with h5py.File(tmp_path / "back.h5") as file:
+        for key, value in (own | {"resolution": [160, 16, 16]}).items():
+            np.testing.assert_array_equal(file["data"].attrs[key], value)

@@ -16,6 +16,7 @@ import numpy as np
 
 from poolcli.errors import InputError, damaged, one_line
 from poolcli.formats.base import MAX_METADATA_BYTES
+from poolcli.formats.choice import SeveralArrays
 from poolcli.formats.streams import refuse_compressed
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,8 @@ _MOST_LINKS = 16
 _MOST_ATTRIBUTE_VALUES = 2**20
 
 
-class BrokenLink(InputError):
-    """A soft or external link leads nowhere."""
+class BrokenLink(SeveralArrays):
+    """A soft or external link leads nowhere. Another array may still be picked."""
 
 
 @contextlib.contextmanager
