@@ -193,7 +193,9 @@ def test_analyze(tmp_path, origin):
     header["scl_slope"], header["origin"][:3] = 0.5, origin
     (tmp_path / "in.hdr").write_bytes(header.binaryblock)
     (tmp_path / "in.img").write_bytes(ramp(4, 6, 8, dtype=">i2").tobytes("F"))
+    (tmp_path / "in.mat").write_text("1 0 0 0\n0 1 0 0\n0 0 1 0\n0 0 0 1\n", encoding="ascii")  # FSL's kind.
     halve(tmp_path / "in.img", tmp_path / "out.nii")
+    (tmp_path / "in.mat").unlink()
     before, after = nib.load(tmp_path / "in.hdr"), nib.load(tmp_path / "out.nii")
     np.testing.assert_array_equal(after.get_fdata(), before.get_fdata()[::2, ::2, ::2])
     np.testing.assert_allclose(after.affine, before.affine @ HALVING)

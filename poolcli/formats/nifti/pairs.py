@@ -54,8 +54,13 @@ def find_mat(path: Path) -> Path | None:
 def spm_affines(path: Path) -> np.ndarray:
     """The voxel-to-RAS matrices in SPM's .mat file: one, one for each volume, or none if it is not SPM's."""
     with path.open("rb") as file:
-        is_version_4 = b"\0" in file.read(4)
-    matrices = (_version_4_matrices if is_version_4 else _later_matrices)(path)
+        start = file.read(4)
+    # Version 4 has no signature. FSL's .mat files are text, and do not place an image.
+    matrices = {}
+    if start == b"MATL":
+        matrices = _later_matrices(path)
+    elif b"\0" in start:
+        matrices = _version_4_matrices(path)
     if not matrices:
         return np.empty((0, 4, 4))
     matrix = matrices["mat" if "mat" in matrices else "M"].real.astype(float)
