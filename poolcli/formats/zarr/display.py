@@ -23,7 +23,7 @@ _OMERO_KEYS = ("channels", "rdefs", "version", "id", "name")
 _VOXEL_WORDS = {"pixel", "pixels", "px", "voxel", "voxels", "bbox", "centroid"}
 _MEASURE_WORDS = {"area", "volume", "count", "size", "perimeter", "bounding", "box", "num", "n"}
 
-_SAMPLE_BYTES = 32 * 2**20
+_SAMPLE_BYTES = 16 * 2**20
 _SAMPLE_BLOCK_BYTES = 2**20
 _FEWEST_SAMPLES = 4
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
