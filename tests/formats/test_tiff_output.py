@@ -172,6 +172,11 @@ def test_a_lossless_codec_and_its_predictor_are_inherited(tmp_path, kind, dtype,
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(out)), values)
 
 
+def test_64_bit_integers_have_no_predictor(tmp_path):
+    out, values = rewrite(make(tmp_path, "lzw"), dtype="u8")
+    np.testing.assert_array_equal(tifffile.imread(out), values, strict=True)
+
+
 @pytest.mark.parametrize("compress", [None, "zstd"])
 @pytest.mark.parametrize("dtype", ["?", "u1"])
 @pytest.mark.parametrize("width", [32, 70])

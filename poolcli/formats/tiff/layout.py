@@ -235,7 +235,9 @@ def plan_storage(
     rows = max(1, (_CODED_STRIP_BYTES if coded else _VERBATIM_STRIP_BYTES) // row_bytes)
     # Strips of a power of two rows line up with the blocks that pooling delivers.
     strip = (height if rows >= height else 1 << rows.bit_length() - 1, width)
-    predictor = header.predictor and codec not in (None, "packbits") and volume.dtype.kind in "iuf"
+    # tifffile has no predictor for 64-bit integers.
+    predictable = volume.dtype.kind == "f" or (volume.dtype.kind in "iu" and volume.dtype.itemsize < 8)
+    predictor = header.predictor and predictable and codec not in (None, "packbits")
     always_big = target.suffix.endswith((".btf", ".tf8"))
     return Storage(
         volume.shape, volume.dtype, page_axes, tile or strip, tile is not None, codec, predictor, always_big

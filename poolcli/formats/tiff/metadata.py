@@ -26,7 +26,7 @@ from poolcli.formats.tiff.header import (
     imagej_line,
 )
 from poolcli.formats.tiff.pages import CODING_TAGS, Coding, parsing
-from poolcli.formats.tiff.series import Contents, Series, annotations
+from poolcli.formats.tiff.series import Contents, Series, notes_on
 from poolcli.model.metadata import Entry
 from poolcli.model.volume import Channel, Scaling, Volume
 
@@ -222,7 +222,7 @@ def _with_channels(volume: Volume, field: str, values: object) -> Volume:
     if not isinstance(values, list) or len(values) != len(volume.channels):
         return volume
     values = [str(value or "") for value in values] if field == "name" else values
-    pairs = zip(volume.channels, values, strict=True)
+    pairs: Iterator[tuple[Channel, Any]] = zip(volume.channels, values, strict=True)
     return replace(
         volume, channels=tuple(old._replace(**{field: getattr(old, field) or new}) for old, new in pairs)
     )
@@ -346,7 +346,7 @@ def _with_ome(volume: Volume, header: TiffHeader, root: Element, image: Element,
     for note in root.iterfind("{*}StructuredAnnotations/*"):
         if note.get("Namespace") != OME_NOTES and note.find(".//{*}Modulo") is None:
             names.add("StructuredAnnotations")
-    for note in annotations(root, image):
+    for note in notes_on(root, image):
         if note.get("Namespace") == OME_NOTES:
             volume = _with_own_notes(volume, json_object(note.findtext("{*}Value")))
     return replace(

@@ -34,33 +34,16 @@ from poolcli.storage.local import read_at, write_at
 Tags = dict[int, tuple[int, int, int, bytes]]
 """By code: a tag's code, type and count, and its value or that value's offset."""
 
-CODING_TAGS = (
-    254,
-    256,
-    257,
-    258,
-    259,
-    262,
-    266,
-    274,
-    277,
-    278,
-    284,
-    292,
-    317,
-    322,
-    323,
-    338,
-    339,
-    32997,
-    32998,
-)
+_SINGLE_TAGS = (254, 256, 257, 259, 262, 266, 274, 277, 278, 284, 292, 317, 322, 323, 32997, 32998)
+_PER_SAMPLE_TAGS = (258, 338, 339)
+CODING_TAGS = _SINGLE_TAGS + _PER_SAMPLE_TAGS
 """The tags that say how a page's bytes become voxels."""
 _DESCRIPTION, _JPEG_TABLES = 270, 347
 _STRIP_TABLES, _TILE_TABLES = (273, 279), (324, 325)
 _NEEDED_PRIVATE_TAGS = (33629, 34412, 50838, 50839)  # The shapes of STK and LSM, and ImageJ's metadata.
 _WIDTHS = {kind: struct.calcsize("<" + form) for kind, form in TIFF.DATA_FORMATS.items()}
 _MAX_TAGS = 4096
+_USUAL_DIRECTORY_BYTES = 512
 _BYTES_PER_PARSED_NUMBER = 40
 _BYTES_PER_PAGE = 200
 _SEGMENT_COPIES = 3  # The compressed bytes, the decoded ones, and a swapped or unpacked copy.
@@ -137,11 +120,11 @@ class Directories:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def read(self, offset: int, length: int, what: str) -> bytes:
+    def read(self, offset: int, length: int, what: str) -> bytes | bytearray:
         data = read_at(self.descriptor, length, offset) if 0 <= offset <= self.size - length else b""
         if len(data) < length:
             raise truncated(self.path, f"it ends before {what}")
-        return bytes(data)
+        return data
 
     def chain(self) -> array[int]:
         """The offset of every page's directory."""
@@ -158,8 +141,7 @@ class Directories:
             offset = following
         if not offsets:
             raise InputError(self.path, "it has no pages, so its writing never finished. Export it again.")
-        for offset in {offsets[0], offsets[-1]}:
-            self._check_values(offset)
+        self._check_values(offsets[-1])
         return offsets
 
     def tags(self, offset: int) -> Tags:
@@ -178,9 +160,8 @@ class Directories:
             return field[start * width : stop * width]
         if (stop - start) * width > MAX_METADATA_BYTES:
             raise damaged(self.path, f"tag {code} claims over 256 MiB")
-        return self.read(
-            self._offset.unpack(field)[0] + start * width, (stop - start) * width, "a tag's value"
-        )
+        at = self._offset.unpack(field)[0] + start * width
+        return bytes(self.read(at, (stop - start) * width, "a tag's value"))
 
     def segments(self, tags: Tags, start: int, stop: int) -> Segments:
         """A range of a page's strips or tiles. Some writers leave out the sizes of uncompressed ones."""
@@ -209,7 +190,8 @@ class Directories:
     @contextlib.contextmanager
     def parsed(self, offset: int) -> Iterator[Any]:
         """tifffile's reading of the page at `offset`."""
-        self._check_values(offset)
+        for checked in {self.first, offset}:
+            self._check_values(checked)
         # tifffile guesses the pages of a classic ScanImage file from its size, and can miss the last.
         flags = {} if self.big else {"is_scanimage": False}
         with _diverted(), contextlib.ExitStack() as stack:
@@ -233,14 +215,18 @@ class Directories:
         if total > MAX_METADATA_BYTES:
             raise InputError(self.path, "its tags need over 256 MiB. Export it with less metadata.")
 
-    def _directory(self, offset: int) -> tuple[bytes, int]:
+    def _directory(self, offset: int) -> tuple[bytes | bytearray, int]:
         """A directory's tags and the offset of the next."""
-        (count,) = self._count.unpack(self.read(offset, self._count.size, "its last page"))
+        data = read_at(self.descriptor, _USUAL_DIRECTORY_BYTES, offset) if offset < self.size else b""
+        if len(data) < self._count.size:
+            raise truncated(self.path, "it ends before its last page")
+        (count,) = self._count.unpack_from(data)
         if count > _MAX_TAGS or offset < 8:
             raise damaged(self.path, f"there is no page at byte {offset:,}")
-        end = count * self._tag.size
-        data = self.read(offset + self._count.size, end + self._offset.size, "its last page")
-        return data[:end], self._offset.unpack_from(data, end)[0]
+        end = self._count.size + count * self._tag.size
+        if len(data) < end + self._offset.size:
+            data = self.read(offset, end + self._offset.size, "its last page")
+        return data[self._count.size : end], self._offset.unpack_from(data, end)[0]
 
 
 class Coding:
@@ -290,7 +276,9 @@ class Coding:
             found[rows : rows + 2] = found[rows : rows + 2][::-1]
         return tuple(found)
 
-    def decode(self, data: bytes, index: int, jpeg_tables: bytes | None, needed: Region) -> np.ndarray:
+    def decode(
+        self, data: bytes | bytearray, index: int, jpeg_tables: bytes | None, needed: Region
+    ) -> np.ndarray:
         """Newer tifffile pads a short segment with zeros and only logs it, which must be an error here."""
         assert self._decode is not None
         if not tifffile.logger().isEnabledFor(logging.ERROR) and self.compression in CODECS.values():
@@ -299,9 +287,8 @@ class Coding:
             )
             if 8 * len(plain) < math.prod(part.stop for part in needed) * self.bits:
                 raise ValueError("it is too short")
-        with _diverted() as complaints:
-            values = self._decode(data, index, jpegtables=jpeg_tables, jpegheader=self._jpeg_header)[0]
-        if any(record.levelno >= logging.ERROR for record in complaints):
+        values = self._decode(data, index, jpegtables=jpeg_tables, jpegheader=self._jpeg_header)[0]
+        if any(record.levelno >= logging.ERROR for record in _complaints.get() or ()):
             raise ValueError("it is too short")
         return values[needed[1:]]
 
@@ -312,7 +299,9 @@ Codings = dict[tuple[object, ...], Coding]
 
 def coding_at(file: Directories, offset: int, known: Codings, tags: Tags | None = None) -> Coding:
     tags = tags or file.tags(offset)
-    key = (file.byteorder, *[(code, file.content(tags[code])) for code in CODING_TAGS if code in tags])
+    # Only these few have a value for each sample, which may lie outside the directory.
+    listed = [code in tags and file.content(tags[code]) for code in _PER_SAMPLE_TAGS]
+    key = (file.byteorder, *map(tags.get, _SINGLE_TAGS), *listed)
     if key not in known:
         with file.parsed(offset) as page:
             known[key] = Coding(file.path, page)
@@ -358,11 +347,21 @@ def check_segments(path: Path, file_size: int, coding: Coding, segments: Segment
         )
     if coding.verbatim and coding.page_bytes > file_size:
         raise truncated(path, f"one page needs {coding.page_bytes:,} bytes but it has {file_size:,}")
-    if coding.verbatim and len(offsets) == 1:
-        # The commonest page of all, so it avoids NumPy's overhead. Some writers leave its size at 0.
+    if len(offsets) == 1:
+        # The commonest page of all, so it avoids NumPy's overhead. Some writers leave a verbatim size at 0.
         start, size = int(offsets[0]), int(sizes[0])
-        if start > 0 and not 0 < size < coding.page_bytes and start + coding.page_bytes <= file_size:
+        if (
+            coding.verbatim
+            and not 0 < size < coding.page_bytes
+            and 0 < start <= file_size - coding.page_bytes
+        ):
             return start
+        harmless = (
+            not coding.verbatim
+            and math.prod(coding.segment[:3]) * coding.row_bytes <= _HARMLESS_SEGMENT_BYTES
+        )
+        if harmless and size > 0 and 0 < start <= file_size - size:
+            return 0
     if min(offsets.min(), sizes.min()) < 1:
         raise InputError(path, "some of its strips or tiles were never written. Export it again.")
     if coding.verbatim:
@@ -439,7 +438,10 @@ class PageSource(StackSource):
             box[axis] = slice(coding.extent[axis] - box[axis].stop, coding.extent[axis] - box[axis].start)
         shape = region_shape(tuple(box))
         stored = out.reshape(shape) if coding.orientation == 1 else np.empty(shape, out.dtype)
-        with contextlib.nullcontext(self._file) if self._file else Directories(page.path) as file:
+        with (
+            _diverted(),
+            contextlib.nullcontext(self._file) if self._file else Directories(page.path) as file,
+        ):
             _read_box(file, page, tuple(box), stored)
         if coding.orientation != 1:
             out.reshape(coding.upright(shape))[...] = np.flip(stored, flips).transpose(

@@ -447,7 +447,7 @@ class Contents:
         sizes["C"] = max(1, sizes["C"] // math.prod(coding.extent[::4]))
         stack = {letter: sizes[letter] for letter in order}
         with damaged_on(self.file.path, ValueError, ArithmeticError):
-            folded = _modulo(annotations(root, image))
+            folded = _modulo(notes_on(root, image))
         shape, axes = [], ""
         for letter, length in stack.items():
             inner_letter, inner = folded.get(letter, ("", 1))
@@ -495,7 +495,7 @@ class Contents:
         return self._scattered((path, offset) for path, offsets in kept for offset in offsets)
 
 
-def annotations(root: Element, image: Element) -> list[Element]:
+def notes_on(root: Element, image: Element) -> list[Element]:
     wanted = {reference.get("ID") for reference in image.iterfind("{*}AnnotationRef")}
     return (
         [note for note in root.iterfind("{*}StructuredAnnotations/*") if note.get("ID") in wanted]
