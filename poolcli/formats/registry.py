@@ -132,7 +132,13 @@ FORMATS = (
         needs_every_size=True,
     ),
     Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True),
-    Format("tiff-slices", "tiff_slices", (FOLDER,), slice_suffixes=(".tif", ".tiff")),
+    Format(
+        "tiff-slices",
+        "tiff_slices",
+        (FOLDER,),
+        slice_suffixes=(".tif", ".tiff", ".btf", ".tf8"),
+        keeps_scaling=True,
+    ),
     Format(
         "ome-zarr",
         "zarr",

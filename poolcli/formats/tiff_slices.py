@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import html
 import itertools
 import re
 import threading
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
@@ -48,15 +50,17 @@ def open_source(path: Path, pick: str | None) -> Source:
                 raise InputError(
                     min(strays), f"it is not part of the OME-TIFF {names[0]}. Name that file instead."
                 )
-            volume, others = describe(contents, first, pages[0].coding), []
+            volume = describe(contents, first, pages[0].coding)
         else:
             axis, warnings = check_numbering(path, names)
-            volume, others = describe(contents, first, pages[0].coding, len(paths), axis), paths[1:]
             contents.warnings += warnings
-        curve = _VALUE_CALIBRATION.findall(file.description(file.first))
-    for other in others:
-        with Directories(other) as file:
-            pages += _slice_pages(file, first, codings, curve, len(paths))
+            curve = _VALUE_CALIBRATION.findall(file.description(file.first))
+            for number, other in enumerate(paths[1:], 1):
+                with Directories(other) as further:
+                    pages += _slice_pages(further, first, codings, curve, len(paths))
+                    if first.ome_image is not None and "Z" not in first.axes:
+                        _add_plane(first.ome_image, further, {f"The{(axis or 'z').upper()}": str(number)})
+            volume = describe(contents, first, pages[0].coding, len(paths), axis)
     source = open_pages(pages, volume, (path, *first.companions))
     source.warnings = tuple(contents.warnings)
     return source
@@ -90,6 +94,13 @@ def _slice_pages(
         )
         raise InputError(file.path, f"{problem}. {advice}")
     return series.checked_pages(file.path)
+
+
+def _add_plane(image: Element, file: Directories, index: dict[str, str]) -> None:
+    """Give the first slice's OME image the position of a further one, which shows how the stack runs."""
+    if plane := re.search("<Plane [^>]*", file.description(file.first).decode(errors="replace")):
+        position = dict(re.findall(r'(Position\w+)="([^"]*)"', html.unescape(plane[0])))
+        SubElement(image.findall("{*}Pixels")[0], "Plane", position | index)
 
 
 def _only_series(contents: Contents) -> Series:

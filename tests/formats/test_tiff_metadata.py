@@ -243,6 +243,25 @@ def test_descending_planes(path):
     assert image.affine[2, 2:] * scale == pytest.approx([-2, 9.5])
 
 
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_folder_of_ome_slices_runs_as_their_positions_do(tmp_path, step):
+    (tmp_path / "in").mkdir()
+    for z in range(4):
+        metadata = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0, "Plane": {"PositionZ": 10.0 + step * z}}
+        tifffile.imwrite(tmp_path / "in" / f"{z}.ome.tif", noise((4, 4)), metadata=metadata)
+    planes = ome_pixels(pooled(tmp_path / "in", "out.ome.tif")[0])["Plane"]
+    assert [plane["PositionZ"] for plane in planes] == [10 + 0.5 * step, 10 + 2.5 * step]
+
+
+def test_a_folder_of_calibrated_slices_stays_calibrated(tmp_path):
+    (tmp_path / "in").mkdir()
+    for z in range(2):
+        imagej(tmp_path / "in" / f"{z}.tif", np.full((2, 2), 7, "u2"), "YX", cf=0, c0=-4, c1=2)
+    invoke("avg", "--factor", 2, tmp_path / "in", f"{tmp_path}/out/")
+    with tifffile.TiffFile(tmp_path / "out" / "slice_0000.tif") as tiff:
+        assert (tiff.asarray().item(), tiff.imagej_metadata["c0"], tiff.imagej_metadata["c1"]) == (7, -4, 2)
+
+
 def test_uneven_planes_claim_no_position(path):
     ome_stack(path, [0.0, 1.0, 5.0, 6.0])
     out, dropped = pooled(path, "out.ome.tif")

@@ -1,7 +1,6 @@
 """Folders of TIFF slices."""
 
 import os
-import resource
 
 import numpy as np
 import pytest
@@ -105,6 +104,7 @@ def test_slices_with_channels(tmp_path):
 @pytest.mark.parametrize("compress", [None, "gzip"])
 def test_more_slices_than_descriptors(tmp_path, compress):
     array = noise((150, 6, 5))
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 40, limits[1]))
     try:
