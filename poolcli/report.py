@@ -107,7 +107,8 @@ def make_report(
     report["input"] = _describe_file(first.input, plan.inputs[0])
     report["output"] = _describe_file(plan.stored(0), plan.destination)
     report["memory_bytes"] = max(stage.schedule.memory for stage in plan.stages)
-    report["metadata_dropped"], report["blocks_reused"] = _metadata_dropped(plan), blocks_reused
+    report["metadata_dropped"] = _metadata_dropped(plan)
+    report["blocks_reused"] = blocks_reused if options.resume else None
     if options.command == "backward":
         report["dzdy"] = _describe_file(plan.inputs[1].volume, plan.inputs[1])
     if options.command == "pyramid":

@@ -13,11 +13,11 @@ EXECUTABLE = [sys.executable, "-m", "poolcli"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs what only Linux and macOS have")
 
 
-def invoke(*arguments, status=0, stdin=None):
+def invoke(*arguments, status=0, stdin=None, bugs=False):
     """The result, with `stdout` and `stderr`, once its exit status is checked."""
     result = CliRunner().invoke(poolcli, list(map(str, arguments)), input=stdin, catch_exceptions=False)
     assert result.exit_code == status, result.output
-    assert "internal error" not in result.stderr, result.stderr
+    assert bugs or "internal error" not in result.stderr, result.stderr
     return result
 
 

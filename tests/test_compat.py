@@ -141,6 +141,13 @@ def test_errors_and_warnings_are_poolclis_own(tmp_path):
         poolcli.pool_file(tmp_path / "absent.npy", tmp_path / "y.npy", factor=2)
     with pytest.raises(poolcli.DataError, match="mask"):
         poolcli.pool(np.ma.masked_less(IMAGE, 5), factor=2)
-    with pytest.warns(poolcli.PoolWarning, match="colour") as caught:
-        poolcli.pool(X[0], factor=2)
+    with pytest.warns(poolcli.PoolWarning, match="ignore= skips nothing") as caught:
+        poolcli.pool(np.ones((4, 4), "u1"), factor=2, ignore=-1)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("channel_axis", [-4, 0])
+def test_a_layer_s_channel_axis_may_be_the_first(channel_axis):
+    x = np.arange(3 * 4 * 4 * 4, dtype="f4").reshape(3, 4, 4, 4)
+    pooled = poolcli.compat.AvgPool3d(2, stride=2, channel_axis=channel_axis)(x)
+    np.testing.assert_array_equal(pooled, x.reshape(3, 2, 2, 2, 2, 2, 2).mean((2, 4, 6)))

@@ -48,6 +48,10 @@ class Source(ABC):
         """Each file whose change would change what is read."""
         return (path for path in self.files if not path.is_dir())
 
+    def stored_regions(self) -> Iterator[Region] | None:
+        """For a format that leaves out empty chunks: where it has any, in no order."""
+        return None
+
     @abstractmethod
     def read(self, region: Region, out: np.ndarray) -> None:
         """Fill `out`, a C-contiguous array of the region's shape and `volume.dtype`. See Access."""

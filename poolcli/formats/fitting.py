@@ -73,10 +73,10 @@ def widen_type(volume: Volume, target: Target, held: Sequence[str]) -> Volume:
     for candidate in candidates if volume.value_range else ():
         if _holds(candidate, *volume.value_range or ()):
             return replace(volume, dtype=candidate)
+    nearest = max((each for each in candidates if each.kind == "f"), key=lambda each: each.itemsize, default=None)
+    rounded = f", or give --dtype {nearest} to round them" if nearest and dtype.kind != "c" else ""
     raise OutputError(
-        target.path,
-        f"this format cannot hold {dtype.name} values. Choose one of {', '.join(held)} with --dtype, "
-        "or write .npy or .h5.",
+        target.path, f"this format holds {', '.join(held)}, but not {dtype.name} values. Write .npy or .h5{rounded}."
     )
 
 
@@ -97,7 +97,7 @@ def choose_compression(target: Target, offered: Collection[str]) -> str | None:
         raise OutputError(
             target.path,
             f"this format cannot be compressed with {target.compress}. "
-            f"Use --compress {' or '.join(['none', *offered])}.",
+            f"Give --compress {' or --compress '.join(offered or ['none'])}.",
         )
     return target.compress
 
@@ -108,7 +108,7 @@ def gzip_by_suffix(target: Target, gzipped: bool) -> bool:
         raise OutputError(
             target.path,
             f"a {target.suffix} file is {'always gzipped' if gzipped else 'never compressed'}, which "
-            f"contradicts --compress {target.compress}. Change the name or leave the option out.",
+            f"contradicts --compress {target.compress}. Change the name, or give --compress {'gzip' if gzipped else 'none'}.",
         )
     return gzipped
 

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from poolcli.formats.base import Source
-from poolcli.model.grid import Grid
-from poolcli.model.volume import Shape, region_shape
+from poolcli.model.grid import Grid, chunk_batches
+from poolcli.model.volume import Region, Shape, region_shape
 
 Lattice = Sequence[np.ndarray]
 """For each storage axis, the wanted indices in rising order."""
 
 _BLOCK_BYTES = 2**20
+_SPREAD_BLOCKS = 64
 
 
 def read_samples(source: Source, lattices: Sequence[Lattice], memory: int) -> list[np.ndarray]:
@@ -44,15 +45,18 @@ def read_samples(source: Source, lattices: Sequence[Lattice], memory: int) -> li
 
 
 def spread_blocks(source: Source, memory: int) -> Iterator[np.ndarray]:
-    """Every block once, so that any first few lie all over the volume. A stream's come in order."""
-    volume = source.volume
-    grid = Grid(volume.storage_shape, _block_shape(source, memory), tuple(range(volume.ndim)))
+    """Blocks until all that is stored has been seen. The first few lie all over; a stream's come in order."""
+    volume, block_shape = source.volume, _block_shape(source, memory)
+    grid = Grid(volume.storage_shape, block_shape, tuple(range(volume.ndim)))
     count, first, step = grid.count, 0, 1
     if not source.access.ordered:
         golden = itertools.count(round(count * 0.618))
         first, step = count // 2, next(each for each in golden if math.gcd(each, count) == 1)
-    for turn in range(count):
-        region = grid.region((first + turn * step) % count)
+    regions: Iterator[Region] = (grid.region((first + turn * step) % count) for turn in range(count))
+    if count > _SPREAD_BLOCKS and (stored := source.stored_regions()) is not None:
+        parts = (part for region in stored for part, _ in chunk_batches(region, block_shape, 1))
+        regions = itertools.chain(itertools.islice(regions, _SPREAD_BLOCKS), parts)
+    for region in regions:
         source.read(region, block := np.empty(region_shape(region), volume.dtype))
         yield block
 

@@ -85,7 +85,7 @@ def check_values(volume: Volume, options: Options) -> None:
     if volume.labels and method.mixes_values and not gives_fractions and options.command != "backward":
         raise DataError(
             f"it holds labels, and {method.name} would make up new ones. "
-            "Use the method mode, or give --dtype float32 for a mask's fractions."
+            "Use mode, or give --dtype float32 for a mask's fractions."
         )
 
 

@@ -25,7 +25,12 @@ _FLAT_SHARE = 0.6
 _VOXELS_A_BLOCK = 2**14
 _LEAST_BLOCKS, _MOST_BLOCKS = 8, 64
 """Of blocks with more than one value in them: how many must show an image, and how many a segmentation."""
-_MOST_SAMPLED_BYTES = 2**31
+_ENOUGH_BYTES = 2**30
+"""Once so much has been read, any variety will do."""
+
+
+_Sample = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""Some values; how many voxels with a next neighbour each stands for; and how many of those equal it."""
 
 
 def with_method(options: Options, given: Input) -> Options:
@@ -45,20 +50,24 @@ def with_method(options: Options, given: Input) -> Options:
 
 def _sign_of_labels(given: Input, volume: Volume, memory: int) -> str | None:
     """Sample until there is enough to judge by, which for a small mask in a large volume may take long."""
-    samples, varied, sampled_bytes = [], 0, 0
+    samples: list[_Sample] = []
+    flat_values: dict[Any, int] = {}
+    sampled_bytes = 0
     # A stream can only be sampled from its start, which is less like the rest.
     least = _LEAST_BLOCKS * (2 if given.access.ordered else 1)
     with given.open() as source:
         for block in spread_blocks(source, memory):
-            samples.append(sample := _sample(_rows(block, volume), volume.fill))
             sampled_bytes += block.nbytes
-            is_varied = bool(sample[0].size and (sample[0] != sample[0][0]).any())
-            varied += is_varied
-            if varied == _MOST_BLOCKS or (is_varied and varied == least and not _judge(samples)):
+            values, weights, _ = sample = _sample(_rows(block, volume), volume.fill)
+            if values.size == 1:
+                flat_values[values[0]] = flat_values.get(values[0], 0) + weights[0]
+            elif values.size:
+                samples.append(sample)
+                if len(samples) == _MOST_BLOCKS or (len(samples) == least and not _judge(samples, flat_values)):
+                    break
+            if sampled_bytes > _ENOUGH_BYTES and (samples or len(flat_values) > 1):
                 break
-            if sampled_bytes > _MOST_SAMPLED_BYTES:
-                return _judge(samples) if varied else "a large sample of it has only one value"
-    return _judge(samples)
+    return _judge(samples, flat_values)
 
 
 def _rows(block: np.ndarray, volume: Volume) -> np.ndarray:
@@ -72,8 +81,7 @@ def _rows(block: np.ndarray, volume: Volume) -> np.ndarray:
     return np.moveaxis(block, along, -1).reshape(-1, block.shape[along])
 
 
-def _sample(rows: np.ndarray, fill: float | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Some values; how many voxels with a next neighbour each stands for; and how many of those equal it."""
+def _sample(rows: np.ndarray, fill: float | None) -> _Sample:
     is_flat = (rows == rows[:, :1]).all(axis=1)
     flat, counts = np.unique(rows[is_flat, 0], return_counts=True)
     counts = counts * (rows.shape[1] - 1)
@@ -88,8 +96,12 @@ def _sample(rows: np.ndarray, fill: float | None) -> tuple[np.ndarray, np.ndarra
     return values[is_data], np.append(counts, weights)[is_data], np.append(counts, equal)[is_data]
 
 
-def _judge(samples: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> str | None:
-    values, weights, equal = map(np.concatenate, zip(*samples, strict=True))
+def _judge(samples: list[_Sample], flat_values: dict[Any, int]) -> str | None:
+    """`flat_values` counts the voxels of blocks that have only one value."""
+    flat = [(np.array([value]), np.array([count]), np.array([count])) for value, count in flat_values.items()]
+    if not (samples or flat):
+        return None
+    values, weights, equal = map(np.concatenate, zip(*samples, *flat, strict=True))
     distinct, places = np.unique(values, return_inverse=True)
     if distinct.size <= _FEW_VALUES:
         return f"it has only {distinct.size} values" if distinct.size > 1 else None

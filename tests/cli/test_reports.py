@@ -106,11 +106,11 @@ def test_the_report_explains_itself(flags, said):
 
 
 def test_quiet_leaves_warnings_and_json():
-    call = ("avg", "-q", "--factor", 2, "--explain", SAMPLES / "labels.nii.gz")
+    call = ("avg", "-q", "--factor", 2, "--explain", SAMPLES / "head.nii", "out.npy")
     result = invoke(*call)
     assert result.stdout == ""
-    assert "Use mode" in result.stderr
-    assert "Use mode" in report(*call)["warnings"][0]
+    assert "voxel size" in result.stderr
+    assert "voxel size" in report(*call)["warnings"][0]
 
 
 def test_a_failure_is_one_line_unless_debug_is_given():

@@ -11,7 +11,7 @@ import pytest
 
 from poolcli.run import batch
 from tests import oracle
-from tests.command import invoke
+from tests.command import invoke, posix_only
 from tests.formats.harness import ramp, save_nifti
 from tests.readers import load, snapshot
 
@@ -223,3 +223,16 @@ def test_a_command_line_that_suits_no_file_is_one_usage_error(words):
         invoke("avg", *words.split(), "a.npy", "b.npy", "--out-dir", "out", status=2).stderr.count("Error")
         == 1
     )
+
+
+@posix_only
+def test_a_list_with_nuls_may_hold_a_line_break():
+    names = scans("two\nlines.nii", "b.nii")
+    invoke("avg", "--factor", 2, "--from-list", "-", "--out-dir", "out", stdin="\0".join(names) + "\0")
+    assert sorted(os.listdir("out")) == sorted(names)
+
+
+@pytest.mark.parametrize("pattern", ["{stem:9999999999}", "{stem!r}.nii", "{stem:{suffix}}", "{stem.real}", "{"])
+def test_a_pattern_takes_only_plain_fields(pattern):
+    refusal = invoke("avg", "--factor", 2, *scans("a.nii"), "--out-dir", "out", "--out-name", pattern, status=2)
+    assert "--out-name may hold" in refusal.stderr

@@ -1,5 +1,6 @@
 """--scheduler, on a real scheduler and two worker processes."""
 
+import asyncio
 import gzip
 import os
 import signal
@@ -16,10 +17,13 @@ import zarr
 
 from poolcli.formats.zarr.writing import ZarrSink
 from poolcli.run import cluster as client_side
+from poolcli.run.journal import Journal
 from poolcli.run.stages import Pipeline
 from tests import oracle
-from tests.command import EXECUTABLE, invoke
+from tests.command import EXECUTABLE, invoke, posix_only, report
 from tests.run.loopback import Loopback, wait_until
+
+pytestmark = pytest.mark.slow
 
 VALUES = np.random.default_rng(7).normal(size=(37, 76, 90)).astype("f4")
 POOL = ["avg", "--factor", 2, "--memory", "200K", "--threads", 2]
@@ -150,6 +154,7 @@ def meddle(cluster, statement):
     cluster.client.run(exec, MEDDLE.format(once=once, statement=statement), {})
 
 
+@posix_only
 def test_ctrl_c_waits_for_writers_and_leaves_nothing(tmp_path, cluster):
     # The block is held until the client has asked to end the stage, and is written only then.
     held = cluster.folder / "held"
@@ -210,10 +215,10 @@ def test_a_corrupt_input_is_reported_as_it_is_locally(cluster):
 
 
 def test_a_worker_is_killed_midway(tmp_path, cluster):
-    meddle(cluster, "os.kill(os.getpid(), signal.SIGKILL)")
+    meddle(cluster, "os._exit(9)")
     arguments = ["pyramid", "--levels", 2, *POOL[1:], *CHUNKS, "in.npy"]
     invoke(*arguments, "out.zarr", "--scheduler", cluster.address)
-    wait_until(lambda: -signal.SIGKILL in [process.poll() for process in cluster.processes])
+    wait_until(lambda: 9 in [process.poll() for process in cluster.processes])
     assert_as_local(tmp_path, arguments, "out.zarr")
 
 
@@ -255,3 +260,40 @@ def test_a_file_that_names_no_scheduler(name):
 def test_the_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "pip install '.[cluster]'" in failure("scheduler.json")
+
+
+def test_a_slow_transfer_is_made_once(tmp_path, cluster, monkeypatch):
+    gather, calls = distributed.Client._gather_remote, []
+
+    async def slowly(self, *arguments):
+        calls.append(self)
+        await asyncio.sleep(0.05)
+        return await gather(self, *arguments)
+
+    monkeypatch.setattr(client_side, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(distributed.Client, "_gather_remote", slowly)
+    invoke(*POOL[:3], "--threads", 1, "--memory", "2M", "in.npy", "out.npy", "--scheduler", cluster.address)
+    assert 1 <= len(calls) <= 2
+    assert_as_local(tmp_path, [*POOL, "in.npy"], "out.npy")
+
+
+@pytest.mark.parametrize("first_on_cluster", [True, False])
+def test_a_run_may_move_on_or_off_a_cluster(tmp_path, cluster, monkeypatch, first_on_cluster):
+    labels = (VALUES > 0).astype("u1")
+    labels[1, 1, 1] = labels[-2, -1, -1] = 9
+    nibabel.save(nibabel.Nifti1Image(labels.T, np.eye(4)), "in.nii.gz")
+    arguments = ["mode", "--factor", 2, "--memory", "100K", "--chunks", "x=45,y=38,z=2", "in.nii.gz"]
+    first, second = [["--scheduler", cluster.address], []][:: 1 if first_on_cluster else -1]
+    record = Journal.record
+
+    def failing(self, stage, block, made):
+        if made.values and self.done(stage) == 2:
+            raise OSError(28, os.strerror(28))
+        record(self, stage, block, made)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "record", failing)
+        invoke(*arguments, "out.zarr", "--resume", *first, status=1)
+    done = report(*arguments, "out.zarr", "--resume", *second)
+    assert done["blocks_reused"] >= 2 and done["labels_lost"] == [9]
+    assert_as_local(tmp_path, arguments, "out.zarr")

@@ -95,7 +95,7 @@ def test_the_corpus(corpus):
         for letter, factor, size, start in zip(axes, factors, entry["voxel_size"], starts, strict=True):
             assert image.scale[letter] == pytest.approx(size * factor)
             assert image.translation[letter] == pytest.approx(start + size * (factor - 1) / 2)
-        invoke("pyramid", "--factor", 2, "--levels", 3, "-f", path, "out.zarr")
+        invoke("pyramid", "--method", "avg", "--factor", 2, "--levels", 3, "-f", path, "out.zarr")
         assert_pyramid(values, factors, 3)
 
 
@@ -111,7 +111,7 @@ def test_voxels_hold_their_own_position_at_every_level(options):
     image = nibabel.Nifti1Image(world.astype("f4"), affine)
     image.header.set_xyzt_units("mm", "sec")
     nibabel.save(image, "in.nii")
-    invoke("pyramid", "--levels", 4, *options, "in.nii", "out.zarr")
+    invoke("pyramid", "--method", "avg", "--levels", 4, *options, "in.nii", "out.zarr")
     images = levels()
     assert len({image.data.shape for image in images}) == 4
     for image in images:
@@ -155,7 +155,7 @@ def test_each_level_is_what_factor_gives_on_the_one_before(method):
 
 def test_integer_means_are_rounded_at_each_level():
     np.save("in.npy", np.array([[0, 1, 1, 1]], "u2"))
-    invoke("pyramid", "--levels", 3, "in.npy", "out.zarr")
+    invoke("pyramid", "--method", "avg", "--levels", 3, "in.npy", "out.zarr")
     assert [image.data.tolist() for image in levels()] == [[[0, 1, 1, 1]], [[0, 1]], [[0]]]
 
 
@@ -212,7 +212,9 @@ def test_declared_labels_give_a_label_image_by_mode(ngff):
     assert report("pyramid", "--levels", 2, "--ngff", ngff, "in.zarr", "out.zarr")["method"] == "mode"
     oracle.assert_matches(levels()[1].data, oracle.pool(ids, oracle.by_factor(ids.shape, (2, 2, 2)), "mode"))
     assert metadata("out.zarr")["image-label"] == {"version": ngff, **colours}
-    assert "Use mode" in invoke("pyramid", "--method", "avg", "--levels", 2, "in.zarr", "mixed.zarr").stderr
+    mixing = ["pyramid", "--method", "avg", "--levels", 2, "in.zarr", "mixed.zarr"]
+    assert "Use mode" in invoke(*mixing, status=1).stderr
+    invoke(*mixing, "--dtype", "float32")
     assert "image-label" not in metadata("mixed.zarr")
 
 
@@ -247,7 +249,7 @@ def test_a_scaled_nifti_becomes_float32():
 
 def test_bool_stays_unless_it_is_averaged():
     np.save("in.npy", mask := VALUES > 50000)
-    invoke("pyramid", "--levels", 2, "in.npy", "out.zarr")
+    invoke("pyramid", "--method", "avg", "--levels", 2, "in.npy", "out.zarr")
     assert_pyramid(mask.astype("f4"), (2, 2, 2), 2)
     invoke("pyramid", "--method", "max", "--levels", 2, "-f", "in.npy", "out.zarr")
     np.testing.assert_array_equal(levels()[1].data, pooled(mask, (2, 2, 2), "max"), strict=True)
