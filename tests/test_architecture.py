@@ -49,13 +49,21 @@ def test_no_imports_go_round():
 @pytest.mark.parametrize(
     ("pattern", "allowed"),
     [
-        (r"sys\.platform|os\.name\b|\b(fcntl|msvcrt)\b|os\.(pread|pwrite|uname|geteuid|statvfs|sync)|/proc/", "storage"),
+        (
+            r"sys\.platform|os\.name\b|\b(fcntl|msvcrt)\b|os\.(pread|pwrite|uname|geteuid|statvfs|sync)|/proc/",
+            "storage",
+        ),
         (r"^\s*(import|from) (click|rich)\b", "cli"),
         (r"^\s*(import|from) (numba|llvmlite)\b", "kernels"),
-        (r"poolcli\.formats\.(nifti|tiff|hdf5|zarr|mrc|nrrd|mgh|mat|npy)|\"\.?(nii|img|hdr|tif|h5|zarr|nifti)\"", "formats"),
+        (
+            r"poolcli\.formats\.(nifti|tiff|hdf5|zarr|mrc|nrrd|mgh|mat|npy)|\"\.?(nii|img|hdr|tif|h5|zarr|nifti)\"",
+            "formats",
+        ),
     ],
     ids=["the system", "the terminal", "the compiler", "formats by name"],
 )
 def test_only_one_package_knows(pattern, allowed):
-    knowing = {module.split(".")[1] for module, text in SOURCES.items() if re.search(pattern, text, re.MULTILINE)}
+    knowing = {
+        module.split(".")[1] for module, text in SOURCES.items() if re.search(pattern, text, re.MULTILINE)
+    }
     assert knowing == {allowed}

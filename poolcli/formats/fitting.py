@@ -73,10 +73,13 @@ def widen_type(volume: Volume, target: Target, held: Sequence[str]) -> Volume:
     for candidate in candidates if volume.value_range else ():
         if _holds(candidate, *volume.value_range or ()):
             return replace(volume, dtype=candidate)
-    nearest = max((each for each in candidates if each.kind == "f"), key=lambda each: each.itemsize, default=None)
+    nearest = max(
+        (each for each in candidates if each.kind == "f"), key=lambda each: each.itemsize, default=None
+    )
     rounded = f", or give --dtype {nearest} to round them" if nearest and dtype.kind != "c" else ""
     raise OutputError(
-        target.path, f"this format holds {', '.join(held)}, but not {dtype.name} values. Write .npy or .h5{rounded}."
+        target.path,
+        f"this format holds {', '.join(held)}, but not {dtype.name} values. Write .npy or .h5{rounded}.",
     )
 
 

@@ -63,7 +63,9 @@ def _sign_of_labels(given: Input, volume: Volume, memory: int) -> str | None:
                 flat_values[values[0]] = flat_values.get(values[0], 0) + weights[0]
             elif values.size:
                 samples.append(sample)
-                if len(samples) == _MOST_BLOCKS or (len(samples) == least and not _judge(samples, flat_values)):
+                if len(samples) == _MOST_BLOCKS or (
+                    len(samples) == least and not _judge(samples, flat_values)
+                ):
                     break
             if sampled_bytes > _ENOUGH_BYTES and (samples or len(flat_values) > 1):
                 break

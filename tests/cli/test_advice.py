@@ -55,7 +55,9 @@ def suggestions(message):
     advice = re.split(r"\. (?=[A-Z])", message, maxsplit=1)[-1]
     replaced = re.findall(r"in place of (--[a-z-]+)", advice)
     words = [word.rstrip(".,") for word in shlex.split(re.sub(r"in place of \S+|(?<=\w)'s", "", advice))]
-    found = [words[at : at + 1 + (word not in SWITCHES)] for at, word in enumerate(words) if word.startswith("--")]
+    found = [
+        words[at : at + 1 + (word not in SWITCHES)] for at, word in enumerate(words) if word.startswith("--")
+    ]
     return found, replaced
 
 
@@ -105,7 +107,10 @@ def test_every_flag_that_an_error_suggests_works(tmp_path, monkeypatch, command,
     ("message", "reworded"),
     [
         ("Give --axes nyx, or --axes yxc.", 'Give axes="nyx", or axes="yxc".'),
-        ("Name them with --axes if so (see --channel-axis).", "Name them with axes= if so (see channel_axis=)."),
+        (
+            "Name them with --axes if so (see --channel-axis).",
+            "Name them with axes= if so (see channel_axis=).",
+        ),
         ("Give --force in place of --skip-existing.", "Give force=True in place of skip_existing=True."),
         ("Give --levels 6 or --memory 4M or --method avg.", 'Give levels=6 or memory="4M" or method="avg".'),
         ("as with --dataset '/raw data'.", "as with dataset='/raw data'."),

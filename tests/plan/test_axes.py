@@ -23,7 +23,9 @@ def test_a_doubtful_shape_is_refused_with_both_readings(shape, factor, readings)
         poolcli.explain(shape, "avg", factor=factor)
     for axes in readings:
         assert f'axes="{axes}"' in str(caught.value)
-        halved = [-(-length // 2) if letter in "xyz" else length for letter, length in zip(axes, shape, strict=True)]
+        halved = [
+            -(-length // 2) if letter in "xyz" else length for letter, length in zip(axes, shape, strict=True)
+        ]
         assert poolcli.explain(shape, "avg", factor=factor, axes=axes)["output"]["shape"] == halved
     for settled in ({"channel_axis": -1}, {"preset": "torch"}):
         if len(shape) > 3:
@@ -32,7 +34,12 @@ def test_a_doubtful_shape_is_refused_with_both_readings(shape, factor, readings)
 
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((240, 240, 155, 4), "zyxc"), ((8, 9, 9, 8), "zyxc"), ((1, 32, 8, 8, 32), "nzyxc"), ((16, 200, 3), "zyx")],
+    [
+        ((240, 240, 155, 4), "zyxc"),
+        ((8, 9, 9, 8), "zyxc"),
+        ((1, 32, 8, 8, 32), "nzyxc"),
+        ((16, 200, 3), "zyx"),
+    ],
 )
 def test_a_plain_shape_draws_no_word(shape, axes):
     planned = poolcli.explain(shape, "avg", factor=2)
@@ -45,7 +52,12 @@ def test_info_describes_what_pooling_refuses(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "named", [{"factor": {"x": 2, "y": 2, "z": 1}}, {"kernel": 2, "stride": "x=2"}, {"factor": "x=2", "channel_axis": 1}]
+    "named",
+    [
+        {"factor": {"x": 2, "y": 2, "z": 1}},
+        {"kernel": 2, "stride": "x=2"},
+        {"factor": "x=2", "channel_axis": 1},
+    ],
 )
 def test_names_need_axes_unless_the_array_is_in_c_order(tmp_path, named):
     x = np.zeros((8, 8, 6), order="F")
@@ -57,10 +69,14 @@ def test_names_need_axes_unless_the_array_is_in_c_order(tmp_path, named):
     assert poolcli.pool(x, factor={"x": 2, "y": 2, "z": 1}, axes="xyz").shape == (4, 4, 6)
 
 
-@pytest.mark.parametrize("flags", [["--preset", "torch", "--dims", 3], ["--channel-axis", -1], ["--preset", "matconvnet"]])
+@pytest.mark.parametrize(
+    "flags", [["--preset", "torch", "--dims", 3], ["--channel-axis", -1], ["--preset", "matconvnet"]]
+)
 @pytest.mark.parametrize("axes", ["ZCYX", "TZYX"])
 def test_no_choice_by_place_pools_time_or_channels(tmp_path, flags, axes):
-    tifffile.imwrite(path := tmp_path / "a.tif", np.zeros((4, 2, 8, 8), "u1"), imagej=True, metadata={"axes": axes})
+    tifffile.imwrite(
+        path := tmp_path / "a.tif", np.zeros((4, 2, 8, 8), "u1"), imagej=True, metadata={"axes": axes}
+    )
     call = ["max", "--factor", 2, *flags, "--explain", path]
     if (flags[1], axes) == ("torch", "TZYX"):
         assert report(*call)["output"]["shape"] == [4, 1, 4, 4]

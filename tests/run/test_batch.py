@@ -232,7 +232,11 @@ def test_a_list_with_nuls_may_hold_a_line_break():
     assert sorted(os.listdir("out")) == sorted(names)
 
 
-@pytest.mark.parametrize("pattern", ["{stem:9999999999}", "{stem!r}.nii", "{stem:{suffix}}", "{stem.real}", "{"])
+@pytest.mark.parametrize(
+    "pattern", ["{stem:9999999999}", "{stem!r}.nii", "{stem:{suffix}}", "{stem.real}", "{"]
+)
 def test_a_pattern_takes_only_plain_fields(pattern):
-    refusal = invoke("avg", "--factor", 2, *scans("a.nii"), "--out-dir", "out", "--out-name", pattern, status=2)
+    refusal = invoke(
+        "avg", "--factor", 2, *scans("a.nii"), "--out-dir", "out", "--out-name", pattern, status=2
+    )
     assert "--out-name may hold" in refusal.stderr

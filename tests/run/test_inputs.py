@@ -22,7 +22,13 @@ def _here(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "part"),
-    [("a.nii", "a.nii"), ("a.hdr", "a.img"), ("a.nhdr", "a.raw"), ("s/", "s/slice_0007.tif"), ("a.zarr", "a.zarr/0/c/0/0/0")],
+    [
+        ("a.nii", "a.nii"),
+        ("a.hdr", "a.img"),
+        ("a.nhdr", "a.raw"),
+        ("s/", "s/slice_0007.tif"),
+        ("a.zarr", "a.zarr/0/c/0/0/0"),
+    ],
 )
 @pytest.mark.parametrize("change", ["rewritten", "cut short"])
 def test_an_input_that_changes_is_an_error(monkeypatch, name, part, change):
@@ -37,7 +43,10 @@ def test_an_input_that_changes_is_an_error(monkeypatch, name, part, change):
 
     monkeypatch.setattr(Journal, "record", meddling)
     memory = "16K" if name == "a.zarr" else "2K"
-    assert "it changed while" in invoke(*HALVE, "--threads", 1, "--memory", memory, name, "o.npy", status=1).stderr
+    assert (
+        "it changed while"
+        in invoke(*HALVE, "--threads", 1, "--memory", memory, name, "o.npy", status=1).stderr
+    )
     assert sorted(os.listdir()) == before
 
 
@@ -100,7 +109,9 @@ def test_skip_existing_looks_for_the_named_array(name, held, absent):
 def test_a_fill_value_is_skipped_beside_ignore(method):
     with h5py.File("in.h5", "w") as file:
         values = [[100, 0, -9999, -9999, -9999, 0], [100, -9999, -9999, -9999, 0, 0]]
-        file.create_dataset("data", data=np.int16(values)).attrs.update(_FillValue=np.int16(-9999), scale_factor=0.01)
+        file.create_dataset("data", data=np.int16(values)).attrs.update(
+            _FillValue=np.int16(-9999), scale_factor=0.01
+        )
     invoke(method, "--factor", 2, "--ignore", 0, "in.h5", "both.npy")
     assert np.load("both.npy").tolist() == [[1, 0, 0]]
     invoke(method, "--factor", "y=2,x=2", "in.h5", "fill.npy")

@@ -87,7 +87,13 @@ def test_a_lost_label_is_reported():
     seed=st.integers(0, 99),
     dtype=st.sampled_from(["u1", ">i2", "u8", "f4"]),
     window=st.sampled_from(
-        [{"factor": 2}, {"kernel": 2, "stride": 5}, {"kernel": 3, "stride": 3}, {"size": 4}, {"kernel": 2, "dilation": 3}]
+        [
+            {"factor": 2},
+            {"kernel": 2, "stride": 5},
+            {"kernel": 3, "stride": 3},
+            {"size": 4},
+            {"kernel": 2, "dilation": 3},
+        ]
     ),
     name=st.sampled_from(["in.npy", "in.nii.gz"]),
     memory=st.sampled_from(["3K", "1M"]),
@@ -99,7 +105,9 @@ def test_lost_labels_are_the_input_s_less_the_output_s(tmp_path_factory, seed, d
     image = nibabel.Nifti1Image(values, np.eye(4), dtype=values.dtype)
     np.save(folder / name, values) if name == "in.npy" else nibabel.save(image, folder / name)
     done = poolcli.pool_file(folder / name, folder / "out.npy", "mode", memory=memory, **window)
-    np.testing.assert_array_equal(pooled := np.load(folder / "out.npy"), poolcli.pool(values, "mode", **window))
+    np.testing.assert_array_equal(
+        pooled := np.load(folder / "out.npy"), poolcli.pool(values, "mode", **window)
+    )
     assert done["labels_lost"] == sorted({*values.ravel().tolist()} - {*pooled.ravel().tolist()})
 
 

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.model.volume import Scaling
+from poolcli.model.volume import Scaling, Volume
 from poolcli.plan.levels import plan_pooling
-from poolcli.model.volume import Volume
 from poolcli.plan.plan import Plan
 from poolcli.run.arrays import compute
 from tests import oracle
