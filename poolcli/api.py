@@ -102,7 +102,7 @@ def pyramid(
     Parameters
     ----------
     input, output : str or path
-        The output's name ends in ".zarr".
+        The output's name ends in .zarr.
     method : str, optional
         "avg", "max", "min", "median" or "mode". By default it is "mode" for a file that declares labels, and
         "avg" unless the data look like a segmentation, which is an error.

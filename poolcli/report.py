@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -135,6 +136,8 @@ def _metadata_dropped(plan: Plan) -> list[str]:
     if plan.outputs:
         by_name = {Fact.LABELS} if registry.is_named_as_labels(plan.outputs[0].path) else set()
         kept &= plan.outputs[0].layout.kept | by_name
+    if level.output.fill is not None and math.isnan(level.output.fill):
+        kept.add(Fact.FILL_VALUE)  # NaN needs no declaring.
     own, restated = set(plan.inputs[0].volume.metadata), set(level.input.metadata)
     # Names from --axes are not the file's to lose, and they overrule its own.
     return sorted((own | restated) - kept - ({Fact.AXIS_NAMES} - (own & restated)))

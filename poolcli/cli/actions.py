@@ -15,6 +15,7 @@ from poolcli.cli.output import Printer
 from poolcli.cli.progress import progress_bar
 from poolcli.errors import INTERRUPTED_STATUS, InputError, PoolError, UsageError, reading
 from poolcli.formats import registry
+from poolcli.formats.choice import SeveralArrays
 from poolcli.options import Command, Options, parse_options
 from poolcli.report import Report, describe_volume, failure_message, failure_report
 from poolcli.run import batch
@@ -132,7 +133,7 @@ def _description(spelled: str, options: Options) -> tuple[dict[str, Any], Sequen
         with OpenInput(location, follow_links=options.follow_links) as opened:
             volume, warnings = opened.input.volume, opened.input.warnings
     except InputError as error:
-        if len(arrays) < 2 or location.pick:
+        if location.pick or not (len(arrays) > 1 or isinstance(error, SeveralArrays)):
             raise
         volume, warnings = None, (error.problem,)
     return describe_volume(volume, spelled, registry.input_format(location.path).name) | {

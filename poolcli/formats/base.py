@@ -141,7 +141,10 @@ class FormatModule(Protocol):
     """A format that holds several arrays also has `list_arrays(path) -> list[ArrayEntry]`.
 
     One whose existing output may hold more than a volume also has `check_replaceable(path, layout)`, which
-    raises OutputError unless --force may remove what is there. Without it, only files are replaced.
+    raises OutputError unless what is there may be removed. Without it, only files are replaced. Its message
+    is also that for a run without --force, so it does not name that flag.
+
+    One that changes the name which is asked for an array has `stored_name(name) -> str`.
     """
 
     def open_source(self, path: Path, pick: str | None) -> Source:

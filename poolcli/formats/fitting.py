@@ -108,10 +108,9 @@ def choose_compression(target: Target, offered: Collection[str]) -> str | None:
 def gzip_by_suffix(target: Target, gzipped: bool) -> bool:
     """For formats whose name says whether they are gzipped: refuse a --compress that says otherwise."""
     if target.compress not in (None, "gzip" if gzipped else "none"):
+        state, codec = ("always gzipped", "gzip") if gzipped else ("never compressed", "none")
         raise OutputError(
-            target.path,
-            f"a {target.suffix} file is {'always gzipped' if gzipped else 'never compressed'}, which "
-            f"contradicts --compress {target.compress}. Change the name, or give --compress {'gzip' if gzipped else 'none'}.",
+            target.path, f"a {target.suffix} file is {state}. Change the name, or give --compress {codec}."
         )
     return gzipped
 

@@ -74,6 +74,8 @@ class Geometry:
     """The first voxel's centre in RAS world space. It is set exactly when some axis has a direction."""
     frame: Frame = "RAS"
     """The world in which the input's usual reader counts. Origins are in it; directions are always RAS."""
+    anatomical: bool = True
+    """The directions are a body's. Otherwise they only turn or flip the grid, as a stage that moves down does."""
     restated: bool = False
     """The user gave the spacing or unit, so these values overrule those in a native header."""
 

@@ -30,7 +30,7 @@ def resolve_axes(volume: Volume, options: Options) -> Axes:
         volume = _relabelled(volume, by_place)
     elif not volume.axes:
         volume = assume_letters(volume, options.dims)
-        _check_assumption(volume)
+        _check_assumption(volume, options)
     sizes = options.sizes
     named = options.stride.letters if sizes.is_single and options.stride else sizes.letters
     warnings: tuple[str, ...] = ()
@@ -67,13 +67,14 @@ def _instead(options: Options) -> str:
     return "" if options.channel_axis is None else " in place of --channel-axis"
 
 
-def _check_assumption(volume: Volume) -> None:
+def _check_assumption(volume: Volume, options: Options) -> None:
     """Refuse assumed letters if the shape suggests the other usual order."""
     shape, letters = volume.shape, volume.axes
     if volume.ndim == 3 and "c" not in letters and shape[2] in (3, 4) and min(shape[:2]) > _LONGEST_THUMBNAIL:
+        fewer = " (with one or two values for the window)" * (options.dims == 3)
         raise DataError(
             f"its axes have no names, and the last of {shape} could be colour. "
-            f"Give --axes yxc if it is, or --axes {letters} if it is space."
+            f"Give --axes yxc{fewer} if it is, or --axes {letters} if it is space."
         )
     before_space = volume.ndim - len(volume.spatial_axes) - 1
     if volume.ndim >= 4 and shape[-1] > shape[before_space]:

@@ -15,7 +15,7 @@ from tests.command import invoke, report
         ((2, 1, 32, 32, 32), 2, ("nczyx", "nzyxc")),
         ((64, 3, 32, 32), (2, 2), ("ncyx", "nyxc")),
         ((200, 200, 3), 2, ("yxc", "zyx")),
-        ((17, 17, 4), (2, 2, 2), ("yxc", "zyx")),
+        ((17, 17, 4), 2, ("yxc", "zyx")),
     ],
 )
 def test_a_doubtful_shape_is_refused_with_both_readings(shape, factor, readings):
