@@ -9,6 +9,7 @@ import pytest
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import registry
 from poolcli.model.geometry import IndexMap
+from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
 from tests.formats.harness import as_laid_out, describe, read, write
 
@@ -85,13 +86,13 @@ def test_axes_are_kept_or_refused(tmp_path, name, compress, shape, axes):
 
 
 @every_variant
-def test_voxel_size_and_origin_are_kept_or_warned_of(tmp_path, name, compress):
+def test_voxel_size_and_origin_are_kept_or_not_claimed(tmp_path, name, compress):
     array = noise((4, 6, 8))
     volume = describe(array, "zyx", (1.5, 0.25, 0.125), "um").resampled(array.shape, [IndexMap(2, 0.5)] * 3)
     layout = write(tmp_path, name, array, volume, compress=compress)
     stored = read(tmp_path / name)[0].volume
+    assert (Fact.VOXEL_SIZE in layout.kept) == (stored.geometry.unit is not None)
     if stored.geometry.unit is None:
-        assert layout.warnings
         return
     to_um = convert_length(1, stored.geometry.unit, "um")
     assert [stored.placement(letter).spacing * to_um for letter in "zyx"] == pytest.approx([3, 0.5, 0.25])
@@ -99,17 +100,17 @@ def test_voxel_size_and_origin_are_kept_or_warned_of(tmp_path, name, compress):
 
 
 @every_variant
-def test_an_oblique_affine_is_kept_or_warned_of(tmp_path, name, compress):
+def test_an_oblique_affine_is_kept_or_not_claimed(tmp_path, name, compress):
     array = noise((4, 6, 8))
     affine = np.array([[0.6, -1.6, 0, 10], [0.8, 1.2, 0, -20], [0, 0, 3, 30], [0, 0, 0, 1]])
     volume = describe(array, "xyz")
     volume = replace(volume, geometry=volume.geometry.from_affine(affine, (0, 1, 2), 3, "mm"))
     layout = write(tmp_path, name, array, volume, compress=compress)
     stored = read(tmp_path / name)[0].volume
-    if stored.geometry.oriented and not layout.warnings:
+    if Fact.ORIENTATION in layout.kept:
         np.testing.assert_allclose(stored.in_unit("mm").geometry.affine(stored.xyz), affine, atol=1e-4)
     else:
-        assert layout.warnings
+        assert not stored.geometry.oriented and Fact.POSITION not in layout.kept
 
 
 @every_variant

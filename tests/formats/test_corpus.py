@@ -17,6 +17,7 @@ from tests.readers import index_map, load
 _MANIFEST = TEST_DATA / "corpus" / "manifest.json"
 ENTRIES = json.loads(_MANIFEST.read_text()) if _MANIFEST.exists() else []
 UNITS = {"micron": "um", "microns": "um", "µm": "um", "unknown": None}
+COMMENT = 6
 REFUSALS = {"nifti": "CIFTI", "hdf5": "compound"}
 
 
@@ -46,7 +47,7 @@ def assert_forms_moved(source, output, to_input):
     np.testing.assert_allclose(after.get_zooms()[:3], before.get_zooms()[:3] * np.diag(to_input)[:3])
     assert after.get_zooms()[3:] == before.get_zooms()[3:]
     assert (after.get_xyzt_units(), after["descrip"]) == (before.get_xyzt_units(), before["descrip"])
-    assert after.extensions == before.extensions
+    assert after.extensions == [each for each in before.extensions if each.get_code() == COMMENT]
 
 
 def assert_itk_overlays(source, output, to_input):
@@ -91,8 +92,10 @@ def assert_placed(entry, source, output, pick, axes, to_input):
 @each_entry(lambda entry: entry["format"] != "ome-zarr")
 def test_every_file_is_halved_in_place_or_refused_with_its_cause(corpus, tmp_path, entry):
     source = corpus / entry["path"]
-    output = tmp_path / f"out{known_suffix(source.name)}"
-    command = ["avg", "--factor", 2, source, f"{output}{'/' * source.is_dir()}"]
+    output = tmp_path / f"out{known_suffix(source.name).replace('.ims', '.h5')}"
+    holds_labels = entry.get("intent") == "label" or "palette" in source.name
+    method = "max" if holds_labels else "avg"
+    command = [method, "--factor", 2, source, f"{output}{'/' * source.is_dir()}"]
     if entry["expect"] == "refuse":
         error = invoke(*command, status=1).stderr
         assert source.name in error and REFUSALS[entry["format"]] in error
@@ -117,7 +120,9 @@ def test_every_file_is_halved_in_place_or_refused_with_its_cause(corpus, tmp_pat
         2 if letter in "xyz" and size > 1 else 1 for letter, size in zip(axes, values.shape, strict=True)
     ]
     assert_mean(
-        output, entry.get("dataset"), oracle.fast_pool(values, oracle.by_factor(values.shape, factors), "avg")
+        output,
+        entry.get("dataset"),
+        oracle.fast_pool(values, oracle.by_factor(values.shape, factors), method),
     )
     steps = np.array([factors[axes.index(letter)] if letter in axes else 1 for letter in "xyz"])
     assert_placed(entry, source, output, pick, axes, index_map(steps, (steps - 1) / 2))
@@ -126,21 +131,22 @@ def test_every_file_is_halved_in_place_or_refused_with_its_cause(corpus, tmp_pat
 @each_entry(lambda entry: entry["format"] == "nifti" and entry["expect"] == "read")
 def test_an_overlapping_window_on_every_scan(corpus, tmp_path, entry):
     source, output = corpus / entry["path"], tmp_path / "out.nii"
-    invoke("avg", "--kernel", 3, 2, 2, "--stride", 2, source, output)
+    method = "max" if entry.get("intent") == "label" else "avg"
+    invoke(method, "--kernel", 3, 2, 2, "--stride", 2, source, output)
     values = load(source).values
     shapes = zip(values.shape, [(3, 2), (2, 2), (2, 2), (1, 1), (1, 1)], strict=False)
     windows = [oracle.sliding(length, *window) for length, window in shapes]
-    assert_mean(output, None, oracle.fast_pool(values, windows, "avg"))
+    assert_mean(output, None, oracle.fast_pool(values, windows, method))
     assert_placed(entry, source, output, None, "xyz", index_map([2, 2, 2], [1, 0.5, 0.5]))
 
 
 @each_entry(lambda entry: entry.get("intent") == "label")
 def test_the_mode_of_an_atlas_invents_no_label(corpus, tmp_path, entry):
     source, output = corpus / entry["path"], tmp_path / "out.nii.gz"
-    assert report("mode", "--factor", 2, source, output)["warnings"] == []
+    lost = report("mode", "--factor", 2, source, output)["labels_lost"]
     labels, found = load(source).values, load(output).values
-    assert set(np.unique(found)) <= set(np.unique(labels))
-    windows = np.sort([labels[x::2, y::2, z::2] for x, y, z in np.ndindex(2, 2, 2)], axis=0)
+    assert np.union1d(found, lost).tolist() == np.unique(labels).tolist() and not np.isin(lost, found).any()
+    windows = np.array([labels[x::2, y::2, z::2] for x, y, z in np.ndindex(2, 2, 2)])
     counts = np.stack([(windows == each).sum(0, dtype="u1") for each in windows])
     np.testing.assert_array_equal(found, np.take_along_axis(windows, counts.argmax(0)[None], 0)[0])
     assert nib.load(output).header.get_intent()[0] == "label"

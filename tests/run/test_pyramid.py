@@ -124,12 +124,11 @@ def test_voxels_hold_their_own_position_at_every_level(options):
 
 
 @pytest.mark.parametrize("affine", [None, np.diag([-2.0, 2, 2, 1])], ids=["unknown", "flipped"])
-def test_levels_overlay_each_other_without_a_world_position(affine):
+def test_levels_overlay_each_other_whatever_the_world_position(affine):
     name = "in.npy"
     if affine is not None:
         nibabel.save(nibabel.Nifti1Image(VALUES, affine), name := "in.nii")
-    warned = report("pyramid", "--levels", 3, name, "out.zarr")["warnings"]
-    assert any("flipped" in text for text in warned) == (affine is not None)
+    assert report("pyramid", "--levels", 3, name, "out.zarr")["metadata_dropped"] == []
     first, *others = levels()
     for factor, image in zip((2, 4), others, strict=True):
         for letter, size in first.scale.items():

@@ -48,12 +48,13 @@ def test_a_voxel_size_that_must_be_made_up(output):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "advice"), [("a_z01_ch0{}.tif", "cyx"), ("a_t{}.tif", "tyx"), ("cut{}.tif", "")]
+    ("pattern", "axes"), [("a_z01_ch0{}.tif", "cyx"), ("a_t{}.tif", "tyx"), ("cut{}.tif", "zyx")]
 )
-def test_slices_that_are_numbered_as_channels_or_times(pattern, advice):
+def test_slices_that_are_numbered_as_channels_or_times(pattern, axes):
     save_slices(pattern)
-    said = invoke(*HALVE, "slices", "out.npy").stderr
-    assert f"--axes {advice}" in said if advice else not said
+    done = report(*HALVE, "slices", "out.h5")
+    assert (done["input"]["axes"], done["warnings"]) == (axes, [])
+    assert done["output"]["shape"] == [2 if axes == "zyx" else 4, 4, 5]
 
 
 def test_an_output_may_not_join_its_input_s_slices():
