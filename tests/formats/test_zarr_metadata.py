@@ -23,7 +23,7 @@ ALIGNED = [
     SWAPPED,
     *(
         nib.affines.from_matvec(np.diag(signs) * [2, 1, 3], [10, -20, 30])
-        for signs in [(1, 1, 1), (-1, -1, 1), (-1, 1, -1)]
+        for signs in [(-1, -1, 1), (-1, 1, -1)]
     ),
 ]
 
@@ -74,6 +74,20 @@ def test_position_and_orientation_survive_as_itk_sees_them(affine, ngff):
     assert all("orientation" in axis for axis in ome("c.zarr")["multiscales"][0]["axes"])
 
 
+def test_a_grid_along_ras_has_its_own_numbers_and_names_no_orientation():
+    nib.save(nib.Nifti1Image(VALUES, nib.affines.from_matvec(np.diag([2, 1, 3]), [10, -20, 30])), "a.nii")
+    assert not {"position", "orientation"} & set(dropped(*HALVE, "a.nii", "b.zarr"))
+    assert transforms("b.zarr") == ([6, 2, 4], [31.5, -19.5, 11])
+    assert "orientation" not in json.dumps(ome("b.zarr"))
+
+
+def test_an_input_that_names_ras_still_does(tmp_path):
+    axes = oriented("inferior-to-superior", "posterior-to-anterior", "left-to-right")
+    image(tmp_path / "a.zarr", axes=axes)
+    assert dropped(*HALVE, "a.zarr", "b.zarr") == []
+    assert ome("b.zarr")["multiscales"][0]["axes"] == axes
+
+
 def test_a_flipped_pyramids_levels_overlay_in_a_viewer_and_in_the_world():
     nib.save(nib.Nifti1Image(VALUES, SWAPPED), "a.nii")
     invoke("pyramid", "--method", "avg", "--factor", 2, "--levels", 2, "a.nii", "p.zarr")
@@ -114,6 +128,9 @@ def test_a_negative_scale_stays_one_and_claims_no_anatomy(tmp_path):
     assert dropped(*HALVE, "a.zarr", "b.zarr") == []
     assert transforms("b.zarr") == ([4, -1, 0.5], [1, -0.25, 0.125])
     assert ome("b.zarr")["multiscales"][0]["axes"] == ZYX
+    assert dropped(*HALVE, "a.zarr", "c.h5") == []
+    assert dropped(*HALVE, "c.h5", "d.zarr") == ["orientation", "position"]
+    assert ome("d.zarr")["multiscales"][0]["axes"] == ZYX
 
 
 @both_formats

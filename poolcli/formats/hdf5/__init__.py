@@ -185,7 +185,7 @@ def create_sink(layout: Layout, path: Path) -> Sink:
 
 def check_replaceable(path: Path, layout: Layout) -> None:
     if path.is_dir():
-        raise OutputError(path, "it is a folder, which --force never removes. Choose another name.")
+        raise OutputError(path, "it exists, and is a folder. Choose another name.")
     if not path.is_file():
         return
     try:
@@ -194,13 +194,12 @@ def check_replaceable(path: Path, layout: Layout) -> None:
     except (InputError, OSError) as error:
         raise OutputError(
             path,
-            "it is damaged or in use, so --force cannot tell whether it holds other arrays. "
+            "it exists, and is damaged or in use, so it may hold other arrays. "
             "Remove it yourself, or choose another name.",
         ) from error
     if others:
         listing = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
         raise OutputError(
             path,
-            f"it holds other arrays ({listing}), which --force never removes. "
-            "Choose another name, or remove the file yourself.",
+            f"it exists, and holds other arrays ({listing}). Remove it yourself, or choose another name.",
         )

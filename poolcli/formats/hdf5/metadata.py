@@ -363,7 +363,9 @@ def _with_affine(volume: Volume, own: Attributes, is_ours: bool) -> Volume:
     for axis in spatial:
         geometry = geometry.with_placement(axis, oriented.placements[axis])
     unit = geometry.unit or length_unit(text(own.get("affine_unit")))
-    return replace(volume, geometry=replace(geometry, position=oriented.position, unit=unit))
+    anatomical = text(own.get("affine_space")) != "arbitrary"
+    geometry = replace(geometry, position=oriented.position, unit=unit, anatomical=anatomical)
+    return replace(volume, geometry=geometry)
 
 
 def _with_meaning(
@@ -528,7 +530,8 @@ def _geometry_attributes(volume: Volume) -> Attributes:
     columns = present + [letter for letter in SPATIAL if letter not in present]
     attributes["affine"] = geometry.affine(volume.xyz)[:, [*map(SPATIAL.index, columns), 3]]
     attributes["affine_axes"] = "".join(columns)
-    attributes["affine_space"] = "RAS" if geometry.oriented else "aligned"
+    world = "RAS" if geometry.anatomical else "arbitrary"
+    attributes["affine_space"] = world if geometry.oriented else "aligned"
     if geometry.unit:
         sizes = [volume.placement(letter).spacing for letter in "zyx"]
         attributes["element_size_um"] = np.array(

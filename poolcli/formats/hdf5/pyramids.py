@@ -381,7 +381,7 @@ def _bdv_geometry(
         space = [Placement(*each) for each in zip(steps.tolist(), origins, strict=True)]
         geometry = Geometry((*[Placement()] * (volume.ndim - 3), *space[::-1]))
     else:
-        geometry = Geometry.from_affine(affine, volume.xyz, volume.ndim)
+        geometry = replace(Geometry.from_affine(affine, volume.xyz, volume.ndim), anatomical=False)
     moves = [IndexMap(factor, (factor - 1) / 2) for factor in [1] * (volume.ndim - 3) + factors[::-1]]
     level = geometry.resampled(moves)
     return replace(level, placements=tuple(replace(each, index_map=IndexMap()) for each in level.placements))

@@ -341,13 +341,23 @@ class ZarrSource(Source):
         self._path = path
         self._array = array.transpose(list(volume.order))
         self._chunks = volume.to_storage(chunking.chunks)
+        self._per_file = chunking.per_file
         clipped = tuple(map(min, self._chunks, volume.storage_shape))
         self.access = coding_access(clipped, chunking, volume.dtype.itemsize)
 
     def watched_files(self) -> Iterator[Path]:
         metadata = (folder / name for folder in self.metadata_folders for name in METADATA_FILES[:-1])
         yield from filter(Path.is_file, metadata)
-        yield from (path for path, is_chunk in array_files(self._path, self.volume.ndim) if is_chunk)
+        yield from (path for path, indices in array_files(self._path, self.volume.ndim) if indices)
+
+    def stored_regions(self) -> Iterator[Region]:
+        for _, indices in array_files(self._path, self.volume.ndim):
+            if indices:
+                spans = zip(indices, self._per_file, self.volume.shape, strict=True)
+                region = [slice(at * size, min((at + 1) * size, length)) for at, size, length in spans]
+                # An array that was made smaller may still have chunks past its end.
+                if all(part.start < part.stop for part in region):
+                    yield self.volume.to_storage(region)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         with file_errors(self._path, "a chunk is damaged or cut short"):

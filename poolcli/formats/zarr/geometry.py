@@ -170,6 +170,7 @@ def with_image_geometry(volume: Volume, level: Level, axes: Sequence[Json]) -> V
         unused += [_OTHER_ORIENTATION] * any(axis.get("orientation") for axis in axes)
         if any(scales[xyz] < 0):
             directions = np.eye(3)[[letter in letters for letter in SPATIAL]]
+            geometry = replace(geometry, anatomical=False)
             geometry = _oriented(geometry, xyz, directions, scales, starts[xyz] @ directions)
     return replace(volume, geometry=geometry, entries=(*volume.entries, *map(Entry, unused)))
 
@@ -247,17 +248,21 @@ def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[J
     elif (directions := _aligned_directions(finest)) is not None:
         positions = np.array([level.geometry.position for level in levels])
         spanned = directions.any(axis=0)
-        kept |= {Fact.ORIENTATION} if positions[0, ~spanned].any() else {Fact.ORIENTATION, Fact.POSITION}
-        if old_axes and anatomical_directions([old_axes[axis] for axis in xyz]) is None:
-            # The input's flips were negative scales, and nothing says that it shows a body.
-            scales[:, xyz] *= directions.sum(axis=1)
-            starts[:, xyz] = positions @ abs(directions).T
-        else:
+        placed = {Fact.ORIENTATION} if positions[0, ~spanned].any() else {Fact.ORIENTATION, Fact.POSITION}
+        is_ras = np.array_equal(directions, np.eye(3)[[letter in finest.axes for letter in SPATIAL]])
+        was_named = old_axes and anatomical_directions([old_axes[axis] for axis in xyz]) is not None
+        if finest.geometry.anatomical and (was_named or not is_ras):
+            kept |= placed
             first = (positions[0] * FRAME_SIGNS["LPS"])[spanned]
             starts[:, xyz] = first + (positions - positions[0]) @ directions.T
             for axis, row in zip(xyz, directions.tolist(), strict=True):
                 name = next(name for name, direction in _DIRECTIONS.items() if direction == tuple(row))
                 axes[axis]["orientation"] = {"type": "anatomical", "value": name}
+        elif is_ras or old_axes:
+            # Few viewers take a negative scale, so only an input that had one gets one.
+            kept |= placed
+            scales[:, xyz] *= directions.sum(axis=1)
+            starts[:, xyz] = positions @ abs(directions).T
     datasets = [
         {
             "path": str(number),

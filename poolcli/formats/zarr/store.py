@@ -200,8 +200,8 @@ def _groups_above(path: Path) -> Iterator[Node]:
                 yield group
 
 
-def array_files(folder: Path, ndim: int, key: str = "") -> Iterator[tuple[Path, bool]]:
-    """Everything in an array's folder but its metadata, and whether it is a chunk. `key` is the way so far."""
+def array_files(folder: Path, ndim: int, key: str = "") -> Iterator[tuple[Path, Shape | None]]:
+    """Everything in an array's folder but its metadata, each chunk with its indices. `key` is the way so far."""
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
@@ -210,36 +210,27 @@ def array_files(folder: Path, ndim: int, key: str = "") -> Iterator[tuple[Path, 
             indices = re.split("[./]", key + name)
             if indices[0] == "c":
                 del indices[0]
-            is_key = all(map(str.isdigit, indices))
-            if not entry.is_dir():
-                yield folder / name, (is_key and len(indices) == ndim) or name.endswith(TEMPORARY_SUFFIX)
-            elif is_key and len(indices) < ndim:
+            is_key = all(map(str.isdecimal, indices))
+            if is_key and len(indices) < ndim and entry.is_dir():
                 yield from array_files(folder / name, ndim, f"{key}{name}/")
-            else:
-                yield folder / name, False
+            elif is_key and len(indices) == ndim and not entry.is_dir():
+                yield folder / name, tuple(map(int, indices))
+            elif not name.endswith(TEMPORARY_SUFFIX):
+                yield folder / name, None
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
     """Raise unless the store holds one image, or one plain array, and nothing else."""
+    advice = "Remove it yourself, or choose another name."
     try:
         root = read_node(path) if path.is_dir() else None
         obstacle = root and next(_obstacles(root), None)
     except InputError as error:
-        raise OutputError(
-            path,
-            "its metadata cannot be read, so --force cannot tell what it would delete. "
-            "Remove it yourself, or choose another name.",
-        ) from error
+        raise OutputError(path, f"it exists, and its metadata cannot be read. {advice}") from error
     if root is None:
-        raise OutputError(
-            path, "it is not a Zarr store, so --force does not replace it. Remove it or choose another name."
-        )
+        raise OutputError(path, f"it exists, and is not a Zarr store. {advice}")
     if obstacle:
-        raise OutputError(
-            path,
-            f"it holds {obstacle}, and --force replaces only a store of one image and nothing else. "
-            "Remove the store yourself, or choose another name.",
-        )
+        raise OutputError(path, f"it exists, and holds {obstacle}, not just one image. {advice}")
 
 
 def _obstacles(root: Node) -> Iterator[str]:
@@ -252,7 +243,7 @@ def _obstacles(root: Node) -> Iterator[str]:
     for folder in folders:
         node = read_node(folder)
         if node and node.array and folder in arrays:
-            others = (path for path, is_chunk in array_files(folder, len(node.shape)) if not is_chunk)
+            others = (path for path, indices in array_files(folder, len(node.shape)) if indices is None)
         else:
             attributes = node.attributes if node else {}
             yield from (f"a {kind}" for kind in ("plate", "well") if as_object(attributes.get(kind)))
