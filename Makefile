@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-install bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
+.PHONY: demo test test-quick lint test-install bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
@@ -11,6 +11,9 @@ demo: $(VENV)/.runtime
 test: lint
 	$(BIN)/python -m compileall -q poolcli
 	$(BIN)/pytest -q -n auto --dist worksteal
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

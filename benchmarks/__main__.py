@@ -17,6 +17,7 @@ SECTIONS = {
     "sweep": "sweep",
     "files": "commands",
     "zarr": "commands",
+    "labels": "commands",
     "batches": "commands",
     "startup": "startup",
     "memory": "limits",

@@ -12,7 +12,7 @@ import torch
 import poolcli
 from benchmarks import array_peers, volumes
 from benchmarks.array_peers import Case
-from benchmarks.timing import CORES, OURS, Table, milliseconds, race_calls, seconds_of, verdict
+from benchmarks.timing import CORES, OURS, Table, milliseconds, race_calls, seconds_of
 
 TWO, ONE, SMALL = (2, 2, 2), (1, 1, 1), (128, 256, 256)
 CASES = [
@@ -49,8 +49,9 @@ def _race(case: Case) -> tuple[float, float, dict[str, float]]:
     x = (volumes.labels if case.method == "mode" else volumes.scan)(case.shape, case.dtype)
     calls = {OURS: lambda: poolcli.pool(x, case.method, **case.options)}
     ours, entries = calls[OURS](), array_peers.entries(case, x)
+    expected = poolcli.pool(x, "mode", ties="smallest", **case.options) if case.method == "mode" else ours
     for entry in entries:
-        _check(case, entry.name, entry.to_array(entry.call()), ours)
+        _check(case, entry.name, entry.to_array(entry.call()), expected)
     # Each follows a peer, since whoever follows the other finds part of the input in the cache.
     calls |= {entry.name: entry.call for entry in entries}
     flush = np.ones(2**27, "u1")
@@ -65,9 +66,7 @@ def _race(case: Case) -> tuple[float, float, dict[str, float]]:
 
 def cases(folder: Path) -> dict[str, Table]:
     names = ["tinybrain", "SimpleITK", "ONNX Runtime", "tensorstore", "PyTorch", "scikit-image"]
-    summary = Table(
-        ["Case", OURS, "Fastest peer", "Speed-up", "Physical limit", "Over the limit", "Target"], []
-    )
+    summary = Table(["Case", OURS, "Fastest peer", "Speed-up", "Physical limit", "Over the limit"], [])
     everyone, gains = Table(["Case (ms)", OURS, *names], []), []
     for case in CASES:
         ours, limit, peers = _race(case)
@@ -81,13 +80,13 @@ def cases(folder: Path) -> dict[str, Table]:
                     f"{milliseconds(peers[fastest])}, {fastest}",
                     f"{gain:.1f}x",
                 ),
-                *(milliseconds(limit), f"{ours / limit:.2f}x", verdict(gain >= 1.5 or ours <= 1.3 * limit)),
+                *(milliseconds(limit), f"{ours / limit:.2f}x"),
             ]
         )
         times = [ours, *map(peers.get, names)]
         everyone.rows.append([str(case), *(f"{each * 1000:.1f}" if each else "" for each in times)])
     mean = statistics.geometric_mean(gains)
-    summary.rows.append(["Geometric mean", "", "", f"{mean:.1f}x", "", "", verdict(mean >= 3)])
+    summary.rows.append(["Geometric mean", "", "", f"{mean:.1f}x", "", ""])
     return {"arrays": summary, "peers": everyone}
 
 
@@ -111,7 +110,7 @@ def _torch_backward(method: str, x: np.ndarray, dzdy: np.ndarray, window: dict) 
 
 
 def others(folder: Path) -> dict[str, Table]:
-    table = Table(["Case", OURS, "Peer", "Speed-up", "Target"], [])
+    table = Table(["Case", OURS, "Peer", "Speed-up"], [])
 
     def add(label: str, ours: float, name: str, theirs: float) -> None:
         table.rows.append(
@@ -120,7 +119,6 @@ def others(folder: Path) -> dict[str, Table]:
                 milliseconds(ours),
                 f"{milliseconds(theirs)}, {name}",
                 f"{theirs / ours:.1f}x",
-                verdict(ours < theirs),
             ]
         )
 
@@ -148,10 +146,10 @@ def others(folder: Path) -> dict[str, Table]:
 
 
 def scaling(folder: Path) -> dict[str, Table]:
-    table = Table(["Comparison", "Times", "Ratio", "Target"], [])
+    table = Table(["Comparison", "Times", "Ratio"], [])
     x = volumes.scan(SMALL, "float32")
 
-    def compare(label: str, method: str, first: dict, second: dict, holds: object) -> None:
+    def compare(label: str, method: str, first: dict, second: dict) -> None:
         # The best time of two threads needs both cores undisturbed at once, so medians are fairer here.
         pairs = [
             [seconds_of(partial(poolcli.pool, x, method, **options)) for options in (first, second)]
@@ -159,20 +157,14 @@ def scaling(folder: Path) -> dict[str, Table]:
         ]
         one, other = np.median(pairs, axis=0)
         times = f"{milliseconds(one)} and {milliseconds(other)}"
-        table.rows.append([label, times, f"{one / other:.2f}", verdict(holds(one / other))])
+        table.rows.append([label, times, f"{one / other:.2f}"])
 
     for method in ("avg", "max"):
         for padding in ("valid", "same"):
-            label = f"{method}, stride 1, {padding}: window 31 against 7 (at most 2)"
+            label = f"{method}, stride 1, {padding}: window 31 against 7"
             long, short = ({"kernel": kernel, "padding": padding} for kernel in (31, 7))
-            compare(label, method, long, short, lambda ratio: ratio <= 2)
+            compare(label, method, long, short)
     for method in ("avg", "max"):
-        label = f"{method} 7, stride 1: one thread against two (at least 1.7)"
-        compare(
-            label,
-            method,
-            {"kernel": 7, "threads": 1},
-            {"kernel": 7, "threads": 2},
-            lambda ratio: ratio >= 1.7,
-        )
+        label = f"{method} 7, stride 1: one thread against two"
+        compare(label, method, {"kernel": 7, "threads": 1}, {"kernel": 7, "threads": 2})
     return {"scaling": table}

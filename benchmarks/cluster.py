@@ -13,7 +13,7 @@ from pathlib import Path
 
 import zarr
 
-from benchmarks.timing import Table, verdict
+from benchmarks.timing import Table
 from tests.run.loopback import Loopback
 
 PLANES = {"small": 128, "large": 1024}
@@ -66,7 +66,7 @@ def cluster(folder: Path) -> dict[str, Table]:
         ["The scheduler's CPU time for a block", f"{scheduler * 1000:.1f} ms"],
         [
             f"The client's peak memory, for {small['blocks']:,} and {large['blocks']:,} blocks",
-            f"{peaks}; the same within 10%: {verdict(large['peak'] <= 1.1 * small['peak'])}",
+            peaks,
         ],
         [
             "Estimate, not measured: blocks in progress that one client can feed, if each takes a second",

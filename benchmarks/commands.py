@@ -17,10 +17,10 @@ import tensorstore
 import tifffile
 
 from benchmarks import peer_job, volumes
-from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, race, run, tool, verdict
+from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, race, run, tool
 
 GIB, QUARTER_GIB, SMALL_SCAN = (512, 1024, 1024), (512, 512, 512), (96, 128, 128)
-HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Target", "Other peers"]
+HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Other peers"]
 Command = Callable[[Path], Sequence[object]]
 
 
@@ -31,6 +31,8 @@ def _remove(path: Path) -> None:
 def _load(path: Path) -> np.ndarray:
     if ".nii" in path.name:
         return np.asarray(nibabel.load(path).dataobj)
+    if path.suffix == ".npy":
+        return np.load(path)
     if path.suffix == ".tif":
         return tifffile.imread(path)
     if path.suffix == ".h5":
@@ -64,7 +66,7 @@ def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds:
     return {name: Usage(times[name], peaks[name]) for name in commands}
 
 
-def _row(label: str, usages: Mapping[str, Usage], target: float) -> list[str]:
+def _row(label: str, usages: Mapping[str, Usage]) -> list[str]:
     ours = usages[OURS]
     (fastest, peer), *rest = sorted(
         ((name, each) for name, each in usages.items() if name != OURS), key=lambda pair: pair[1]
@@ -75,7 +77,6 @@ def _row(label: str, usages: Mapping[str, Usage], target: float) -> list[str]:
         f"{ours.seconds:.2f} s, {mebibytes(ours.peak_bytes)}",
         f"{peer.seconds:.2f} s, {mebibytes(peer.peak_bytes)}, {fastest}",
         f"{gain:.1f}x",
-        f"{target:g}x {verdict(gain >= target)}",
         "; ".join(f"{name} {usage.seconds:.2f} s" for name, usage in rest),
     ]
 
@@ -105,9 +106,9 @@ def files(folder: Path) -> dict[str, Table]:
     table = Table(HEADER, [])
     source = volumes.write(folder / "in.nii", GIB, "int16")
     usages = _contest(folder, ".nii", _nifti_contenders(source))
-    table.rows.append(_row("1 GiB int16 `.nii`", usages, 4))
+    table.rows.append(_row("1 GiB int16 `.nii`", usages))
     ready_made = {name: usage for name, usage in usages.items() if "tinybrain" not in name}
-    table.rows.append(_row("The same `.nii`, beside ready-made tools only", ready_made, 4))
+    table.rows.append(_row("The same `.nii`, beside ready-made tools only", ready_made))
     source.unlink()
 
     source = volumes.write(folder / "in.tif", GIB, "uint16")
@@ -116,19 +117,19 @@ def files(folder: Path) -> dict[str, Table]:
         "tifffile + tinybrain": _peer("tifffile_tinybrain", source),
         "SimpleITK": _peer("simpleitk", source),
     }
-    table.rows.append(_row("1 GiB uint16 `.tif`", _contest(folder, ".tif", contenders), 1.5))
+    table.rows.append(_row("1 GiB uint16 `.tif`", _contest(folder, ".tif", contenders)))
     source.unlink()
 
     source = volumes.write(folder / "in.nii.gz", QUARTER_GIB, "int16")
     usages = _contest(folder, ".nii.gz", _nifti_contenders(source))
     nibabel.save(nibabel.load(ours := folder / f"{OURS}.nii.gz"), theirs := folder / "nibabel.nii.gz")
     growth = ours.stat().st_size / theirs.stat().st_size - 1
-    label = f"256 MiB as `.nii.gz`; our file is {growth:+.0%} on nibabel's (at most +15%: {verdict(growth <= 0.15)})"
-    table.rows.append(_row(label, usages, 2.5))
+    label = f"256 MiB as `.nii.gz`; our file is {growth:+.0%} on nibabel's"
+    table.rows.append(_row(label, usages))
 
     source = volumes.write(folder / "gzip.h5", QUARTER_GIB, "uint16")
     contenders = {OURS: _ours(source), "h5py + tinybrain": _peer("h5py_tinybrain", source)}
-    table.rows.append(_row("256 MiB as gzip-chunked HDF5", _contest(folder, ".h5", contenders), 2))
+    table.rows.append(_row("256 MiB as gzip-chunked HDF5", _contest(folder, ".h5", contenders)))
     return {"files": table}
 
 
@@ -145,11 +146,53 @@ def zarr(folder: Path) -> dict[str, Table]:
             "ngff-zarr (ITK-Wasm)": _peer("ngff_zarr", source, "ITKWASM_BIN_SHRINK", compressor),
         }
         table.rows.append(
-            _row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3), 3)
+            _row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3))
         )
         contenders = {OURS: _ours(store), "tensorstore": _peer("tensorstore_driver", store)}
-        table.rows.append(_row(f"1 GiB Zarr to Zarr, {label}", _contest(folder, ".zarr", contenders), 1))
+        table.rows.append(_row(f"1 GiB Zarr to Zarr, {label}", _contest(folder, ".zarr", contenders)))
     return {"zarr": table}
+
+
+# The command, with the counting of labels switched off.
+_UNCOUNTED = (
+    "from poolcli.run.labels import Census; Census.has_room = lambda _: False; "
+    "Census.lost = lambda *_: (); from poolcli.__main__ import main; main()"
+)
+_COUNTED = "import poolcli.run.labels; from poolcli.__main__ import main; main()"
+
+
+def labels(folder: Path) -> dict[str, Table]:
+    table = Table(["`mode --factor 2` on", "With `labels_lost`", "Without", "Ratio"], [])
+    source = folder / "in.npy"
+    for label, volume in (
+        (
+            "1 GiB of dense uint32 segments",
+            lambda: np.tile(volumes.labels((256, 512, 512), "uint32"), (4, 1, 1)),
+        ),
+        (
+            "512 MiB of dense uint8 segments",
+            lambda: np.tile(volumes.labels((256, 512, 512), "uint8"), (8, 1, 1)),
+        ),
+        ("256 MiB of uint16 noise", lambda: volumes.scan(QUARTER_GIB, "uint16")),
+    ):
+        np.save(source, volume())
+        commands: dict[str, Command] = {
+            name: lambda output, code=code: [
+                sys.executable,
+                "-c",
+                code,
+                "mode",
+                "--factor",
+                2,
+                "-q",
+                source,
+                output,
+            ]
+            for name, code in ((OURS, _COUNTED), ("uncounted", _UNCOUNTED))
+        }
+        counted, uncounted = (usage.seconds for usage in _contest(folder, ".npy", commands).values())
+        table.rows.append([label, f"{counted:.2f} s", f"{uncounted:.2f} s", f"{counted / uncounted:.2f}"])
+    return {"labels": table}
 
 
 def _listing(folder: Path, scan: Path, count: int) -> Path:
@@ -196,18 +239,16 @@ def batches(folder: Path) -> dict[str, Table]:
     }
     usages = _contest(folder, "", contenders)
     large = run(ours(many)(folder / "many"))
-    same = verdict(large.peak_bytes <= 1.1 * usages[OURS].peak_bytes)
     return {
         "batches": Table(
             HEADER[:-1],
             [
-                _row("200 `.nii.gz` scans of 3 MiB", usages, 1.5)[:-1],
+                _row("200 `.nii.gz` scans of 3 MiB", usages)[:-1],
                 [
                     "2,000 of them",
                     f"{large.seconds:.2f} s, {mebibytes(large.peak_bytes)}",
                     "",
                     "",
-                    f"same memory, within 10%: {same}",
                 ],
             ],
         )

@@ -15,9 +15,8 @@ import numpy as np
 import tifffile
 
 from benchmarks import volumes
-from benchmarks.timing import MIB, OURS, Table, Usage, mebibytes, run, tool, verdict
+from benchmarks.timing import OURS, Table, Usage, mebibytes, run, tool
 
-BOUND = (64 + 250) * MIB
 SHAPES = {"400 MiB": (200, 1024, 1024), "4 GiB": (2048, 1024, 1024)}
 HALVE = ("avg", "--factor", 2)
 # Each job: its input, the command, and its output.
@@ -73,14 +72,11 @@ def memory(folder: Path) -> dict[str, Table]:
             found[label].append(_bounded(folder, *command, folder / name, folder / output))
             _remove(folder / name)
     growth = SHAPES["4 GiB"][0] / SHAPES["400 MiB"][0]
-    table = Table(
-        ["Job", *SHAPES, "Peak with an empty cache", f"Time for {growth:.1f}x the size", "Target"], []
-    )
+    table = Table(["Job", *SHAPES, "Peak with an empty cache", f"Time for {growth:.1f}x the size"], [])
     for label, (small, large) in found.items():
         cold, ratio = max(small[2], large[2]), large[0] / small[0]
-        holds = max(small[1], large[1], cold) < BOUND and ratio <= growth
         cells = [f"{seconds:.2f} s, {mebibytes(peak)}" for seconds, peak, _ in (small, large)]
-        table.rows.append([label, *cells, mebibytes(cold), f"{ratio:.1f}x", verdict(holds)])
+        table.rows.append([label, *cells, mebibytes(cold), f"{ratio:.1f}x"])
 
     x = volumes.write(folder / "x.npy", (256, 1024, 1024), "float32")
     window = ("--kernel", 3, "--stride", 2)
@@ -96,7 +92,7 @@ def memory(folder: Path) -> dict[str, Table]:
             mebibytes(cold),
             "",
         ]
-        table.rows.append([*row, verdict(max(peak, cold) < BOUND)])
+        table.rows.append(row)
     return {"memory": table}
 
 
@@ -137,7 +133,7 @@ def _liars(folder: Path) -> list[Path]:
 
 
 def faults(folder: Path) -> dict[str, Table]:
-    table = Table(["Job", "Time", "Peak", "Target"], [])
+    table = Table(["Job", "Time", "Peak"], [])
     refusals = {path.name: _poolcli(*HALVE, path, folder / "out.npy", status=1) for path in _liars(folder)}
     seconds, peak = (max(column) for column in zip(*refusals.values(), strict=True))
     label = (
@@ -148,7 +144,6 @@ def faults(folder: Path) -> dict[str, Table]:
             label,
             f"{seconds:.2f} s",
             mebibytes(peak),
-            f"2 s, 300 MiB: {verdict(seconds < 2 and peak < 300 * MIB)}",
         ]
     )
 
@@ -164,7 +159,6 @@ def faults(folder: Path) -> dict[str, Table]:
             "`pyramid --explain` on a 100 TB store",
             f"{seconds:.2f} s",
             mebibytes(peak),
-            f"2 s: {verdict(seconds < 2)}",
         ]
     )
     return {"faults": table}

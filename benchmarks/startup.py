@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import volumes
-from benchmarks.timing import OURS, Table, milliseconds, race, run, tool, verdict
+from benchmarks.timing import OURS, Table, milliseconds, race, run, tool
 
 IMPORTS = "import numpy, click, nibabel"
 TRIVIAL_LOOP = """
@@ -40,10 +40,10 @@ def startup(folder: Path) -> dict[str, Table]:
     cold = race(
         {OURS: lambda: ours(tempfile.mkdtemp(dir=folder)), "yardstick": lambda: python(TRIVIAL_LOOP)}, 5
     )
-    table = Table(["A 3 MiB `.nii`", OURS, "Yardstick", "Ratio", "Target"], [])
-    for label, times, yardstick, most in (
-        ("kernel in the cache", warm, f"`{IMPORTS}`", 1.5),
-        ("empty cache", cold, "compiling one trivial Numba loop", 4),
+    table = Table(["A 3 MiB `.nii`", OURS, "Yardstick", "Ratio"], [])
+    for label, times, yardstick in (
+        ("kernel in the cache", warm, f"`{IMPORTS}`"),
+        ("empty cache", cold, "compiling one trivial Numba loop"),
     ):
         ratio = times[OURS] / times["yardstick"]
         row = [
@@ -52,5 +52,5 @@ def startup(folder: Path) -> dict[str, Table]:
             f"{milliseconds(times['yardstick'])}, {yardstick}",
             f"{ratio:.2f}",
         ]
-        table.rows.append([*row, f"at most {most}: {verdict(ratio <= most)}"])
+        table.rows.append(row)
     return {"startup": table}

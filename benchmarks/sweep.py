@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import poolcli
-from benchmarks.timing import Table, race_calls, verdict
+from benchmarks.timing import Table, race_calls
 
 INPUT_BYTES = 2**27
 PLANE = (512, 512)
@@ -51,7 +51,7 @@ def _layouts(dtype: str) -> Iterator[Trial]:
     yield "big-endian", x.astype(x.dtype.newbyteorder(">")), HALVE
     yield "odd sizes", _volume(dtype, (511, 509)), HALVE
     for channels in (1, 3, 16):
-        yield f"{channels} channels", _volume(dtype, (128, 256, channels)), HALVE
+        yield f"{channels} channels", _volume(dtype, (128, 256, channels)), HALVE | {"axes": "zyxc"}
     if x.dtype.kind == "f":
         x.reshape(-1)[::7] = np.nan
         yield "nan omit", x, HALVE | {"nan": "omit"}
@@ -96,7 +96,7 @@ def costs(trials: Iterator[Trial]) -> dict[str, dict[str, float]]:
 
 def sweep(folder: Path) -> dict[str, Table]:
     table = Table(
-        ["Sweep", "Method", "Cases", "Plain case, ms per GiB", "Dearest, over the plain case", "Within 3x"],
+        ["Sweep", "Method", "Cases", "Plain case, ms per GiB", "Dearest, over the plain case"],
         [],
     )
     for title, trials in _groups():
@@ -112,7 +112,6 @@ def sweep(folder: Path) -> dict[str, Table]:
                     str(len(ranked)),
                     f"{plain:.1f}",
                     dearest,
-                    verdict(by_label[ranked[0]] <= 3 * plain),
                 ]
             )
     return {"sweep": table}

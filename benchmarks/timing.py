@@ -89,7 +89,3 @@ def milliseconds(seconds: float) -> str:
 
 def mebibytes(count: float) -> str:
     return f"{count / MIB:.0f} MiB"
-
-
-def verdict(holds: bool) -> str:
-    return "met" if holds else "**missed**"

@@ -67,6 +67,10 @@ def plan_pooling(volume: Volume, options: Options, *, keep_scaling: bool = False
     if method.grows and result_type.kind in "iu" and options.dtype is None:
         lowest, highest = (extreme * operation.most_voxels for extreme in integer_range(volume.dtype))
         output = replace(output, value_range=(lowest, highest))
+    if method.type_rule == "sum" and options.size and any(window.shares_voxels for window in windows):
+        warnings += (
+            "--size does not divide the input, so windows overlap and sum counts some voxels twice.",
+        )
     return Level(volume, output, pooled, windows, operation, warnings + unmatched)
 
 

@@ -46,7 +46,8 @@ def test_voxels_still_hold_their_own_world_position(tmp_path, source, outputs, a
     spelled = placed_volume(tmp_path, source, affine)
     pooled_affine = affine @ index_map([2, 2, 2], [1, 0.5, 0.5])
     for name in outputs:
-        result = report("avg", "-k", "x=3,y=2,z=2", "-s", 2, spelled, f"{tmp_path}/{name}")
+        named = ["--axes", "xyz"] * (source == "v.npy")  # It is in Fortran order.
+        result = report("avg", "-k", "x=3,y=2,z=2", "-s", 2, *named, spelled, f"{tmp_path}/{name}")
         loaded = load(tmp_path / name)
         if name in ("v.npy", "v.h5", "v.mat"):
             assert result["output"]["axes"] == result["input"]["axes"]

@@ -102,14 +102,19 @@ def test_every_file_is_halved_in_place_or_refused_with_its_cause(corpus, tmp_pat
         assert not any(tmp_path.iterdir())
         return
     pick = entry.get("dataset", entry["series"] - 1 if entry.get("series", 1) > 1 else None)
-    if pick is not None:
+    has_positions = "R" in entry.get("axes", "")  # They are series, where tifffile shows an axis.
+    if has_positions:
+        command += ["--series", 1]
+    elif pick is not None:
         command += ["--dataset" if "dataset" in entry else "--series", pick]
     result = report(*command)
 
     axes, values = result["input"]["axes"], load(source, pick).values
+    if has_positions:
+        values = values.take(1, entry["axes"].index("R"))
     assert list(values.shape) == result["input"]["shape"]
     if entry["format"] in ("tiff", "mrc"):
-        assert axes == entry["axes"].translate(str.maketrans("SIR", "CZN")).lower()
+        assert axes == entry["axes"].translate(str.maketrans("SI", "CZ", "R")).lower()
     sizes = stated_sizes(entry, axes)
     if sizes:
         assert result["input"]["voxel_size"] == pytest.approx([sizes.get(letter) for letter in axes])
