@@ -49,8 +49,8 @@ _FACTS = frozenset(map(str, Fact))
 _NOT_A_FACT = " (attribute)"
 """It keeps a user's `orientation` apart in the ledger from the volume's own."""
 
-_GRID_CONVENTIONS = ("element_size_um", "transform", "resolution", "voxel_size", "pixelResolution")
-_UNIT_NAMES = ("resolution_unit", "resolution_units", "voxel_size_unit", "voxel_size_units", "unit", "units")
+_SIZE_UNIT_KEYS = ("resolution_unit", "resolution_units", "voxel_size_unit", "voxel_size_units")
+_FEW_CHANNELS = 16
 _NO_UNIT = ("", "pixel", "pixels", "px", "voxel", "voxels")
 _LETTERS = {
     **{letter: letter for letter in "xyztcn"},
@@ -91,7 +91,7 @@ class _Convention(Entry):
 
 
 class _Grid(NamedTuple):
-    """What one convention says of the spatial axes, in the array's order."""
+    """What one convention says of the spatial axes, in the array's order. `keys` start with its own."""
 
     sizes: list[float]
     unit: str | None
@@ -108,13 +108,22 @@ def with_attributes(volume: Volume, attributes: Mapping[str, Any]) -> Volume:
     """
     rest = dict(attributes)
     volume = _with_scaling_and_fill(volume, rest)
-    for key in _GRID_CONVENTIONS:
-        if key in rest and (grid := _stated_grid(key, rest, volume)):
-            volume = _with_grid(volume, key, grid, rest)
+    is_placed = any(volume.geometry.placements[axis].spacing for axis in volume.spatial_axes)
+    used: set[str] = set()
+    for key, parse in _GRID_CONVENTIONS.items():
+        grid = parse(key, rest, volume) if key in rest else None
+        if grid and (placed := _with_grid(volume, grid, is_placed=is_placed)):
+            entry = _Convention(
+                Fact.VOXEL_SIZE, key=key, unit=grid.unit, stated={each: rest[each] for each in grid.keys}
+            )
+            volume = replace(placed, entries=(*volume.entries, entry))
+            used.update(grid.keys)
     if isinstance(rest.get("description"), str) and volume.description in ("", rest["description"]):
         volume = replace(volume, description=rest.pop("description"))
     entries = tuple(
-        attribute_entry(volume, name + _NOT_A_FACT * (name in _FACTS), value) for name, value in rest.items()
+        attribute_entry(volume, name + _NOT_A_FACT * (name in _FACTS), value)
+        for name, value in rest.items()
+        if name not in used
     )
     return replace(volume, entries=volume.entries + entries)
 
@@ -140,14 +149,13 @@ def attribute_entry(volume: Volume, name: str, value: Any) -> Entry:
 def attributes_for(volume: Volume, *, base64_fill: bool = False) -> tuple[dict[str, Any], frozenset[str]]:
     """The attributes to write with `volume`, as it will be stored, and the ledger names that they keep.
 
-    `_FillValue` may be NaN. With `base64_fill`, that of a float array is spelled as xarray does in Zarr v3.
+    Those of the grid come from `grid_attributes`. `_FillValue` may be NaN. With `base64_fill`, that of a
+    float array is spelled as xarray does in Zarr v3.
     """
     attributes: dict[str, Any] = {}
     kept: set[str] = set()
     for entry in volume.entries:
-        if isinstance(entry, _Convention):
-            attributes |= _restated_grid(volume, entry)
-        elif (value := value_now(volume, entry)) is not None:
+        if (value := value_now(volume, entry)) is not None:
             attributes[entry.name.removesuffix(_NOT_A_FACT)] = value
             kept.add(entry.name)
     if volume.description:
@@ -161,6 +169,12 @@ def attributes_for(volume: Volume, *, base64_fill: bool = False) -> tuple[dict[s
             fill = base64.b64encode(struct.pack("<d", fill)).decode()
         attributes["_FillValue"] = fill
     return attributes, frozenset({*kept, Fact.DESCRIPTION})
+
+
+def grid_attributes(volume: Volume) -> dict[str, Any]:
+    """The input's conventions for the voxel size and position, on the grid that the volume has now."""
+    conventions = (entry for entry in volume.entries if isinstance(entry, _Convention))
+    return {key: value for entry in conventions for key, value in _restated_grid(volume, entry).items()}
 
 
 def value_now(volume: Volume, entry: Entry) -> Any:
@@ -247,45 +261,65 @@ def _numbers(value: Any) -> list[float]:
     return [float(item) for item in items] if finite else []
 
 
-def _stated_grid(key: str, rest: Mapping[str, Any], volume: Volume) -> _Grid | None:
-    value = rest[key]
-    if key == "element_size_um":
-        # It is z,y,x even for a plane.
-        count = len(volume.spatial_axes) or volume.ndim
-        sizes = _numbers(value)
-        if len(sizes) == 3 and volume.axes:
-            sizes = [sizes["zyx".index(volume.axes[axis])] for axis in volume.spatial_axes]
-        return _checked(sizes if len(sizes) > 3 else sizes[-count:], "um", [key])
-    if key == "transform":
-        # COSEM's translation is the first voxel's centre.
-        stated = json_object(value)
-        step = -1 if stated.get("order", stated.get("ordering")) == "F" else 1
-        sizes, centres, units, names = (
-            each[::step] if isinstance(each := stated.get(part), list) else []
-            for part in ("scale", "translate", "units", "axes")
-        )
-        return _checked(_numbers(sizes), units or "nm", [key], _numbers(centres), names)
-    if key == "pixelResolution":
-        # N5 lists x first, and states the size at full resolution beside each level's factors.
-        stated = json_object(value) or {"dimensions": value}
-        sizes, factors = _numbers(stated.get("dimensions"))[::-1], _numbers(rest.get("downsamplingFactors"))
-        if len(factors) != len(sizes):
-            return _checked(sizes, str(stated.get("unit", "nm")), [key])
-        level = np.multiply(sizes, factors[::-1])
-        keys, centres = [key, "downsamplingFactors"], ((level - sizes) / 2).tolist()
-        return _checked(level.tolist(), str(stated.get("unit", "nm")), keys, centres)
-    sizes, corners = _numbers(value), _numbers(rest.get("offset"))
-    if len(sizes) < 2 or (sorted(sizes) == sorted(volume.shape) and min(sizes) > 64):
-        return None  # A scalar may be any kind of resolution, and [1920, 1080] counts pixels.
-    unit_keys = [name for name in _UNIT_NAMES if _is_grid_unit(rest.get(name))][:1]
-    names = rest["axis_names"] if isinstance(rest.get("axis_names"), list) else []
-    keys = [key, *unit_keys, *(["axis_names"] if len(names) == volume.ndim else [])]
-    unit = rest[unit_keys[0]] if unit_keys else "nm"
-    if len(corners) != len(sizes):
-        return _checked(sizes, unit, keys, names=names)
-    # In funlib, daisy and gunpowder the offset is the first voxel's corner.
-    centres = [corner + size / 2 for corner, size in zip(corners, sizes, strict=True)]
-    return _checked(sizes, unit, [*keys, "offset"], centres, names)
+def _element_size(key: str, rest: Mapping[str, Any], volume: Volume) -> _Grid | None:
+    """It is z,y,x even for a plane."""
+    sizes = _numbers(rest[key])
+    if len(sizes) == 3 and volume.axes:
+        sizes = [sizes["zyx".index(volume.axes[axis])] for axis in volume.spatial_axes]
+    return _checked(sizes[-volume.ndim :], "um", [key])
+
+
+def _cosem_transform(key: str, rest: Mapping[str, Any], volume: Volume) -> _Grid | None:
+    """Its translation is the first voxel's centre."""
+    stated = json_object(rest[key])
+    step = -1 if stated.get("order", stated.get("ordering")) == "F" else 1
+    sizes, centres, units, names = (
+        each[::step] if isinstance(each := stated.get(part), list) else []
+        for part in ("scale", "translate", "units", "axes")
+    )
+    return _checked(_numbers(sizes), units or "nm", [key], _numbers(centres), names)
+
+
+def _n5_resolution(key: str, rest: Mapping[str, Any], volume: Volume) -> _Grid | None:
+    """N5 lists x first, and states the size at full resolution beside each level's factors."""
+    stated = json_object(rest[key]) or {"dimensions": rest[key]}
+    sizes, factors = _numbers(stated.get("dimensions"))[::-1], _numbers(rest.get("downsamplingFactors"))
+    unit = str(stated.get("unit", "nm"))
+    if len(factors) != len(sizes):
+        return _checked(sizes, unit, [key])
+    level = np.multiply(sizes, factors[::-1])
+    return _checked(level.tolist(), unit, [key, "downsamplingFactors"], ((level - sizes) / 2).tolist())
+
+
+def _em_resolution(key: str, rest: Mapping[str, Any], volume: Volume) -> _Grid | None:
+    """The sizes of funlib, daisy, gunpowder and CREMI, whose `offset` is the first voxel's corner."""
+    sizes, corners = _numbers(rest[key]), _numbers(rest.get("offset"))
+    if len(sizes) < 2 or (sorted(sizes) == sorted(volume.shape) and min(sizes) > 64) or "affine" in rest:
+        return None  # A scalar may be any resolution, [1920, 1080] counts pixels, and an affine says more.
+    unit_keys = [name for name in _SIZE_UNIT_KEYS if name in rest]
+    unit_keys += [name for name in ("unit", "units") if _is_grid_unit(rest.get(name))]
+    if unit_keys and not _is_grid_unit(rest[unit_keys[0]]):
+        return None  # Dots per inch, say.
+    lists = [name for name in ("axis_names", "types") if isinstance(rest.get(name), list)]
+    keys = [key, *unit_keys[:1], *(name for name in lists if len(rest[name]) == volume.ndim)]
+    names = rest["axis_names"] if "axis_names" in keys else []
+    if len(corners) == len(sizes):
+        keys.append("offset")
+    elif key == "resolution" and "offset" not in rest:
+        corners = [0.0] * len(sizes)  # CREMI's raw data has none, and must overlay labels that do.
+    else:
+        corners = []
+    centres = [corner + size / 2 for corner, size in zip(corners, sizes, strict=False)]
+    return _checked(sizes, rest[unit_keys[0]] if unit_keys else "nm", keys, centres, names)
+
+
+_GRID_CONVENTIONS = {
+    "element_size_um": _element_size,
+    "transform": _cosem_transform,
+    "resolution": _em_resolution,
+    "voxel_size": _em_resolution,
+    "pixelResolution": _n5_resolution,
+}
 
 
 def _is_grid_unit(value: Any) -> bool:
@@ -297,8 +331,8 @@ def _is_grid_unit(value: Any) -> bool:
 def _checked(
     sizes: list[float], units: Any, keys: list[str], centres: Sequence[float] = (), names: Sequence[Any] = ()
 ) -> _Grid | None:
-    """The grid in the unit of its last axis; None unless all sizes are positive."""
-    if not sizes or min(sizes) <= 0:
+    """The grid in the unit of its last axis; None unless it has sizes. One of 0 is unknown."""
+    if not any(sizes) or min(sizes) < 0:
         return None
     spelled = units if isinstance(units, list) else [units]
     known = [length_unit(str(each)) for each in (spelled[:1] * len(sizes) + spelled)[-len(sizes) :]]
@@ -308,55 +342,61 @@ def _checked(
     return _Grid(np.multiply(sizes, ratios).tolist(), unit, keys, centres, names)
 
 
-def _with_grid(volume: Volume, key: str, grid: _Grid, rest: dict[str, Any]) -> Volume:
-    """Apply a convention unless it contradicts what is known, and take its attributes out of `rest`."""
-    placed = volume if volume.axes else _with_letters(volume, grid)
-    axes = placed.spatial_axes
+def _with_grid(volume: Volume, grid: _Grid, *, is_placed: bool) -> Volume | None:
+    """The volume on a convention's grid; None if that contradicts what is known.
+
+    `is_placed` says that the format's own metadata gave the voxel size, and so the position too.
+    """
+    volume = volume if volume.axes else _with_letters(volume, grid)
+    axes, geometry = volume.spatial_axes, volume.geometry
     if len(grid.sizes) not in (len(axes), volume.ndim) or not axes:
-        return volume
-    geometry = placed.geometry
-    has_sizes = any(geometry.placements[axis].spacing for axis in axes)
+        return None
     unit = geometry.unit or grid.unit
     ratio = convert_length(1, grid.unit, unit) if grid.unit and unit else 1
-    keys = list(grid.keys)
     for index, axis in enumerate(axes):
         at = axis if len(grid.sizes) == volume.ndim else index
         old, size = geometry.placements[axis], grid.sizes[at] * ratio
+        centre = grid.centres[at] * ratio if grid.centres else None
         if old.spacing and not math.isclose(old.spacing, size, rel_tol=1e-5):
-            return volume
-        new = old if has_sizes else replace(old, spacing=size)
-        if grid.centres:
-            centre = grid.centres[at] * ratio
-            if old.origin is None and not geometry.oriented:
-                new = replace(new, origin=centre)
-            elif old.origin is None or abs(old.origin - centre) > size * 1e-3:
-                if "offset" not in grid.keys:
-                    return volume
-                keys = [each for each in keys if each != "offset"]
-        geometry = geometry.with_placement(axis, new)
-    time = placed.axis("t")
+            return None
+        is_elsewhere = centre is not None and (geometry.oriented or abs(old.start - centre) > size * 1e-3)
+        if is_elsewhere and (is_placed or old.origin is not None):
+            return None
+        if not is_placed:
+            origin = centre if old.origin is None else old.origin
+            geometry = geometry.with_placement(axis, Placement(old.spacing or size or None, origin))
+    time = volume.axis("t")
     if time is not None and len(grid.sizes) == volume.ndim and not geometry.placements[time].spacing:
         start = grid.centres[time] if grid.centres else None
-        geometry = geometry.with_placement(time, Placement(grid.sizes[time], start))
-    entry = _Convention(Fact.VOXEL_SIZE, key=key, unit=grid.unit, stated={each: rest[each] for each in keys})
-    # `resolution` and `voxel_size` may share their unit and offset.
-    for each in [key] if key == "resolution" and rest.get("voxel_size") == rest[key] else keys:
-        del rest[each]
-    return replace(placed, geometry=replace(geometry, unit=unit), entries=(*volume.entries, entry))
+        geometry = geometry.with_placement(time, Placement(grid.sizes[time] or None, start))
+    return replace(volume, geometry=replace(geometry, unit=unit))
 
 
 def _with_letters(volume: Volume, grid: _Grid) -> Volume:
-    """Letters from the convention's names. Without any, channels lie beside z,y,x at the shorter end."""
-    letters = axis_letters(grid.names)
+    """Letters from the convention's names, else from its sizes where they leave no doubt."""
+    letters, count = axis_letters(grid.names), len(grid.sizes)
     if len(letters) == volume.ndim and set(letters) & set(SPATIAL):
         return replace(volume, axes=letters)
-    count = len(grid.sizes)
-    if count > volume.ndim:
-        return volume
     letters = "tzyx"[-count:] if count <= 4 else "tczyx"
     if count < volume.ndim and count <= 4:
-        letters = "c" + letters if volume.shape[-count - 1] < volume.shape[-1] else letters + "c"
-    return replace(volume, axes=letters.rjust(volume.ndim, "n"), axes_assumed=True)
+        first, last = volume.shape[-count - 1], volume.shape[-1]
+        if "offset" in grid.keys:
+            # funlib puts channels first, however many they are, so only a few samples can be last.
+            is_first, is_last = first < last or last > 4, True
+        elif "element_size_um" in grid.keys:
+            is_first, is_last = first < last, True
+        else:
+            # Two sizes may as well be those of each plane in a stack.
+            is_first = count > 2 and first < last and first <= _FEW_CHANNELS
+            is_last = last <= (first if count > 2 else 4)
+        if not (is_first or is_last):
+            return volume
+        letters = "c" + letters if is_first else letters + "c"
+    return (
+        volume
+        if count > volume.ndim
+        else replace(volume, axes=letters.rjust(volume.ndim, "n"), axes_assumed=True)
+    )
 
 
 def _restated_grid(volume: Volume, entry: _Convention) -> dict[str, Any]:
@@ -379,15 +419,22 @@ def _restated_grid(volume: Volume, entry: _Convention) -> dict[str, Any]:
         return {key: {"axes": list(volume.axes), "scale": sizes, "translate": centres, "units": units}}
     if key == "pixelResolution":
         return {key: {"dimensions": sizes[::-1], "unit": entry.unit or "pixel"}}
-    attributes: dict[str, Any] = {key: sizes}
-    for name, old in stated.items():
-        if name == "offset":
-            attributes[name] = [_tidy(each.start - each.step / 2) for each in placements]
-        elif name == "axis_names":
-            attributes[name] = [letter + "^" * (axis not in axes) for axis, letter in enumerate(volume.axes)]
-        elif name != key:
-            attributes[name] = units if isinstance(old, list) else old
-    return attributes
+    corners = [
+        0 if math.isclose(each.start, each.step / 2) else _tidy(each.start - each.step / 2)
+        for each in placements
+    ]
+    types = ["time" if letter == "t" else "space" for letter in volume.axes]
+    restated = {
+        key: sizes,
+        "offset": corners,
+        "axis_names": [letter + "^" * (axis not in axes) for axis, letter in enumerate(volume.axes)],
+        "types": [kind if axis in axes else "channel" for axis, kind in enumerate(types)],
+    }
+    # The one other attribute is the unit.
+    attributes = {
+        name: restated.get(name, units if isinstance(old, list) else old) for name, old in stated.items()
+    }
+    return attributes | ({"offset": corners} if key == "resolution" and any(corners) else {})
 
 
 def _tidy(number: float) -> int | float:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from poolcli.formats.attributes import attributes_for, with_attributes
+from poolcli.formats.attributes import attributes_for, grid_attributes, with_attributes
 from poolcli.model.geometry import Geometry, IndexMap, Placement
 from poolcli.model.volume import Volume
 
@@ -59,6 +59,7 @@ COSEM = {"axes": ["z", "y", "x"], "units": ["nm"] * 3}
     ("stated", "unit", "centres", "restated"),
     [
         ({"resolution": [40, 4, 2], "offset": [80, 8, 0]}, "nm", [100, 10, 1], {"resolution": [40, 8, 4]}),
+        ({"resolution": [40, 4, 2]}, "nm", [20, 2, 1], {"resolution": [40, 8, 4]}),
         ({"voxel_size": [40, 4, 2], "units": ["um"] * 3}, "um", [None] * 3, {"voxel_size": [40, 8, 4]}),
         ({"element_size_um": [40, 4, 2]}, "um", [None] * 3, {"element_size_um": [40, 8, 4]}),
         (
@@ -81,11 +82,36 @@ def test_grid_conventions_are_used_and_brought_up_to_date(stated, unit, centres,
     assert [each.origin for each in volume.geometry.placements] == centres
     assert volume.geometry.unit == unit
     assert set(volume.metadata) <= {"voxel size", "position"}
-    assert attributes_for(halved(volume, (1, 2, 2)))[0] == stated | restated
+    assert grid_attributes(halved(volume, (1, 2, 2))) == stated | restated
+
+
+def test_a_grid_that_no_longer_starts_at_zero_gets_an_offset():
+    cropped = read({"resolution": [40, 4, 4]}).resampled((2, 8, 8), [IndexMap(1, 2), IndexMap(), IndexMap()])
+    assert grid_attributes(cropped) == {"resolution": [40, 4, 4], "offset": [80, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("stated", "shape", "axes"),
+    [
+        ({"resolution": [40, 4, 4]}, (3, 4, 8, 8), "czyx"),
+        ({"resolution": [40, 4, 4]}, (30, 40, 40, 6), "zyxc"),
+        ({"voxel_size": [3, 3, 3]}, (64, 64, 30, 200), ""),
+        ({"voxel_size": [40, 4, 4], "offset": [0, 0, 0]}, (96, 32, 32, 32), "czyx"),
+        ({"voxel_size": [40, 4, 4], "offset": [0, 0, 0]}, (32, 32, 32, 3), "zyxc"),
+        ({"resolution": [4, 4]}, (100, 64, 64), ""),
+        ({"resolution": [4, 4]}, (10, 64, 64), ""),
+        ({"resolution": [4, 4], "offset": [0, 0]}, (10, 64, 64), "cyx"),
+    ],
+)
+def test_channels_are_assumed_only_where_the_convention_has_them(stated, shape, axes):
+    assert read(stated, shape).axes == axes
+
+
+def test_a_size_of_zero_is_unknown():
+    assert [each.spacing for each in read({"element_size_um": [0, 2, 2]}).geometry.placements] == [None, 2, 2]
 
 
 def test_the_resolution_belongs_to_the_spatial_axes():
-    assert read({"resolution": [40, 4, 4]}, (3, 4, 8, 8)).axes == "czyx"
     named = read({"voxel_size": [4, 4, 40], "axis_names": ["c^", "x", "y", "z"]}, (3, 8, 8, 2))
     assert (named.axes, named.axes_assumed, named.placement("z").spacing) == ("cxyz", False, 40)
 

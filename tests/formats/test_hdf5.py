@@ -274,7 +274,7 @@ def test_only_a_file_with_nothing_else_may_be_replaced(tmp_path):
     with pytest.raises(OutputError, match="/group/precious"):
         hdf5.check_replaceable(path, layout)
     path.write_bytes(path.read_bytes()[:3000])
-    with pytest.raises(OutputError, match="cannot tell"):
+    with pytest.raises(OutputError, match="damaged or in use"):
         hdf5.check_replaceable(path, layout)
     path.write_text("no HDF5")
     hdf5.check_replaceable(path, layout)
@@ -295,7 +295,8 @@ def test_changed_header_bytes_neither_hang_nor_crash(tmp_path):
         content, expected = path.read_bytes(), read(path)[1]
         rng = np.random.default_rng(4)
         used = np.flatnonzero(np.frombuffer(content[:1600], "u1"))
-        for at in rng.choice(used, 150):
+        heap = content.index(b"GCOL")
+        for at in [*range(heap, heap + 128, 4), *rng.choice(used, 150)]:
             changed = bytearray(content)
             changed[at] ^= int(rng.integers(1, 256))
             path.write_bytes(changed)
@@ -307,7 +308,7 @@ def test_changed_header_bytes_neither_hang_nor_crash(tmp_path):
     result = python(script, path)
     assert (result.returncode, result.stderr) == (0, "")
     outcomes = result.stdout.split()
-    assert outcomes.count("refused") > 40
+    assert outcomes.count("refused") > 60
     # These headers have no checksum, so a few changes, such as a smaller shape, make another valid file.
     assert outcomes.count("different") <= 3
 

@@ -202,7 +202,7 @@ def test_geometry_is_where_other_programs_look_and_reads_back(tmp_path):
 
 def test_a_bare_affine_follows_the_array_order(tmp_path):
     affine = np.array([[0, -2, 0, 10], [3, 0, 0, 20], [0, 0, 4, 30], [0, 0, 0, 1.0]])
-    halve(save(tmp_path / "in.h5", affine=affine), "zyx")
+    halve(save(tmp_path / "in.h5", affine=affine, voxel_size=[3, 2, 4]), "zyx")
     halving = np.array([[2, 0, 0, 0.5], [0, 2, 0, 0.5], [0, 0, 2, 0.5], [0, 0, 0, 1]])
     with h5py.File(tmp_path / "out.h5") as file:
         np.testing.assert_allclose(file["data"].attrs["affine"], affine @ halving)

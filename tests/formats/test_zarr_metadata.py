@@ -150,7 +150,17 @@ def test_volume_em_attributes_place_a_plain_array():
     assert dropped(*HALVE, "a.zarr", "b.zarr") == []
     assert transforms("b.zarr") == ([80, 8, 8], [120, 12, 4])
     assert ome("b.zarr")["multiscales"][0]["axes"][0]["unit"] == "nanometer"
-    assert zarr.open_group("b.zarr").attrs["resolution"] == [80, 8, 8]
+    assert zarr.open_array("b.zarr/0").attrs.asdict() == {"resolution": [80, 8, 8], "offset": [80, 8, 0]}
+    invoke("pyramid", "--method", "avg", "--factor", 2, "--levels", 2, "b.zarr", "c.zarr")
+    assert zarr.open_array("c.zarr/1").attrs.asdict() == {"resolution": [160, 16, 16], "offset": [80, 8, 0]}
+    assert dropped(*HALVE, "c.zarr/1", "d.zarr") == []
+
+
+def test_attributes_do_not_move_an_image(tmp_path):
+    image(tmp_path / "a.zarr", fine=(2, 1, 1))
+    zarr.open_array("a.zarr/0").attrs.update(resolution=[2000, 1000, 1000], offset=[0, 0, 0])
+    assert dropped(*HALVE, "a.zarr", "b.zarr") == ["offset"]
+    assert transforms("b.zarr") == ([4, 2, 2], [1, 0.5, 0.5])
 
 
 @pytest.mark.parametrize(
@@ -274,6 +284,15 @@ def test_force_replaces_one_image_or_array(tmp_path, zarr_format):
     for name in ("image.zarr", "array.zarr", "wrapped.zarr", "image.zarr"):
         invoke(*HALVE, "--force", "in.npy", name)
         assert zarr.open_array(f"{name}/0", mode="r").shape == (3, 5, 6)
+
+
+@pytest.mark.parametrize("ngff", ["0.4", "0.5"])
+def test_force_replaces_an_image_of_ngff_zarrs(ngff):
+    np.save("in.npy", VALUES)
+    levels = ngff_zarr.to_multiscales(ngff_zarr.to_ngff_image(VALUES, dims=list("zyx")), scale_factors=[])
+    ngff_zarr.to_ngff_zarr("a.zarr", levels, version=ngff)
+    invoke(*HALVE, "--force", "in.npy", "a.zarr")
+    assert zarr.open_array("a.zarr/0", mode="r").shape == (3, 5, 6)
 
 
 @pytest.mark.parametrize(

@@ -453,6 +453,17 @@ def test_a_100_tb_store_opens_without_listing_its_chunks(tmp_path, monkeypatch):
     np.testing.assert_array_equal(corner, VALUES[:2, :2, :2])
 
 
+@pytest.mark.parametrize(
+    "options", [{"zarr_format": 2, "order": "F"}, {"chunks": (2, 2, 4), "shards": (4, 4, 8)}]
+)
+def test_stored_regions_are_those_of_the_chunk_files(tmp_path, options):
+    values = np.zeros_like(VALUES)
+    values[5, 5, 0] = 1
+    save(tmp_path / "a.zarr", values, **options)
+    source, _ = read(tmp_path / "a.zarr")
+    assert list(source.stored_regions()) == [source.volume.to_storage(np.s_[4:6, 4:8, 0:8])]
+
+
 def test_a_thin_region_is_read_a_few_chunks_at_a_time(tmp_path):
     values = np.random.default_rng(0).integers(0, 255, (64, 300, 300), "u1")
     save(tmp_path / "a.zarr", values, chunks=(64, 64, 64), compressors=None)

@@ -19,6 +19,7 @@ from poolcli.formats.attributes import (
     attribute_entry,
     attributes_for,
     axis_letters,
+    grid_attributes,
     json_object,
     missing_values,
     with_attributes,
@@ -125,15 +126,13 @@ def describe(
         rest.pop("missing_value", None)
         rest["_FillValue"] = missing[0]
     volume = _with_meaning(volume, dataset, own, rest, colour=is_colour_image)
-    affine = rest.pop("affine", None)
     volume = with_attributes(volume, rest)
     if not is_ours:
         volume = _with_tagged_resolutions(volume, own)
     if text(own.get("affine_space")) != "aligned":
         volume = _with_affine(volume, own, is_ours)
-    entries = [Entry(each) for each in unused]
-    if affine is not None and not volume.geometry.oriented:
-        entries.append(attribute_entry(volume, "affine", affine))
+    entries = [each for each in volume.entries if each.name != "affine" or not volume.geometry.oriented]
+    entries += map(Entry, unused)
 
     originals = {key: _Original(name, key, value) for key, value in own.items()}
     for holder in reversed(holders[:-1]):
@@ -145,7 +144,7 @@ def describe(
     header = Header(
         name, dataset.chunks, filters.pipeline_of(dataset), attributes, originals, names, volume.axes
     )
-    return replace(volume, entries=(*volume.entries, *entries), native=header), missing[1:]
+    return replace(volume, entries=tuple(entries), native=header), missing[1:]
 
 
 def _lineage(name: str) -> list[str]:
@@ -422,7 +421,7 @@ def output_attributes(
     moved = {header.name: name} | {holder: holder for holder in (holders[:-1] if in_place else ["/"])}
     written: dict[str, Attributes] = {holder: {} for holder in holders}
     values, kept = attributes_for(volume)
-    for label, value in values.items():
+    for label, value in (values | grid_attributes(volume)).items():
         holder, key, old = header.originals.get(label) or (header.name, label, None)
         is_reserved = holder == header.name and (key in own or _HOUSEKEEPING.fullmatch(key))
         if holder not in moved or is_reserved or not (key and key.isprintable()):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
 import traceback
@@ -197,15 +198,22 @@ def read_attributes(path: Path, item: h5py.HLObject | None) -> Attributes:
     found: Attributes = {}
     if item is None:
         return found
+    dtypes = {name: dtype_of(item.attrs.get_id(name)) for name in item.attrs}
+    if in_heaps := [
+        name
+        for name, dtype in dtypes.items()
+        if h5py.check_vlen_dtype(dtype) in (str, bytes) or name == "DIMENSION_LIST"
+    ]:
+        _check_heaps(item, in_heaps)
     total = 0
-    for name in item.attrs:
-        attribute = item.attrs.get_id(name)
-        dtype = dtype_of(attribute)
-        count = attribute.get_space().get_simple_extent_npoints()
-        is_plain = (not dtype.hasobject and (dtype.kind != "V" or dtype.names)) or h5py.check_string_dtype(
-            dtype
-        )
-        if not (isinstance(name, str) and is_plain and count <= _MOST_ATTRIBUTE_VALUES):
+    for name, dtype in dtypes.items():
+        count = item.attrs.get_id(name).get_space().get_simple_extent_npoints()
+        is_opaque = dtype.hasobject or (dtype.kind == "V" and not dtype.names)
+        if (
+            (is_opaque and not h5py.check_string_dtype(dtype))
+            or count > _MOST_ATTRIBUTE_VALUES
+            or not isinstance(name, str)
+        ):
             found[text(name)] = None
             continue
         total += count * dtype.itemsize
@@ -213,6 +221,46 @@ def read_attributes(path: Path, item: h5py.HLObject | None) -> Attributes:
             raise InputError(path, "its attributes take more than 256 MiB. Save the array without them.")
         found[name] = item.attrs[name]
     return found
+
+
+def _check_heaps(item: h5py.HLObject, names: list[str]) -> None:
+    """Raise if a heap that holds these attributes is so damaged that the library would loop for ever.
+
+    Only the library knows where the heaps are, so it reads them from a file object that sees each one first.
+    """
+    width = h5py.h5i.get_file_id(item.id).get_create_plist().get_sizes()[1]
+    with _HeapCheck(file_of(item), width) as stream, h5py.File(stream, "r") as file:
+        attributes = file[item.ref].attrs
+        for name in names:
+            attributes[name]
+
+
+class _HeapCheck(io.FileIO):
+    def __init__(self, path: Path, width: int) -> None:
+        """`width` is the size of the file's lengths."""
+        super().__init__(path)
+        self._path, self._width = path, width
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = super().readinto(buffer) or 0
+        if bytes(buffer[:5]) == b"GCOL\1":
+            self.seek(start)
+            size = int.from_bytes(bytes(buffer[8 : 8 + self._width]), "little")
+            if size > MAX_METADATA_BYTES or not self._is_sound(self.read(size)):
+                raise damaged(self._path, "the text of its attributes cannot be read")
+        return count
+
+    def _is_sound(self, heap: bytes) -> bool:
+        """Whether its objects follow one another to its end. Object 0, the free space, counts its own header."""
+        at = 16
+        while at + 16 <= len(heap):
+            size = int.from_bytes(heap[at + 8 : at + 8 + self._width], "little")
+            step = size if heap[at : at + 2] == b"\0\0" else 16 + size + -size % 8
+            if step < 16:
+                return False
+            at += step
+        return at <= len(heap)
 
 
 def as_json(value: Any) -> Any:

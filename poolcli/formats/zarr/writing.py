@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from poolcli.errors import InputError, OutputError
-from poolcli.formats.attributes import attributes_for
+from poolcli.formats.attributes import attributes_for, grid_attributes
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import MovedFrom, arrange_by_letter, choose_compression, move_axes
 from poolcli.formats.zarr import arrays
@@ -105,7 +105,9 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     for number, level in enumerate(levels):
         clipped = chunking.clipped(level.shape)
         dimension_names = [axis["name"] for axis in grid["axes"]]
-        files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, fill)
+        # xarray and funlib look for these on the array.
+        own = fill | grid_attributes(level)
+        files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, own)
         image = ImagePlan(target.ngff, ome, attributes, layouts[0] if layouts else None)
         layouts.append(
             Layout(
