@@ -51,13 +51,18 @@ _NOT_A_FACT = " (attribute)"
 
 _SIZE_UNIT_KEYS = ("resolution_unit", "resolution_units", "voxel_size_unit", "voxel_size_units")
 _FEW_CHANNELS = 16
+UNNAMED = ("", ".", "?")
 _NO_UNIT = ("", "pixel", "pixels", "px", "voxel", "voxels")
 _LETTERS = {
     **{letter: letter for letter in "xyztcn"},
     "w": "x",
     "width": "x",
+    "lon": "x",
+    "longitude": "x",
     "h": "y",
     "height": "y",
+    "lat": "y",
+    "latitude": "y",
     "d": "z",
     "depth": "z",
     "time": "t",
@@ -199,6 +204,23 @@ def axis_letters(names: Sequence[Any]) -> str:
         letter = "c" if name.endswith("^") else _LETTERS.get(name.lower(), "n")
         letters += "n" if letter in letters else letter
     return letters
+
+
+def with_axis_names(volume: Volume, names: Sequence[str]) -> Volume:
+    """Letters for the axis names. Axes with no name, or unknown ones if none is x or y, are taken for space."""
+    letters = list(axis_letters(names))
+    open_axes = [axis for axis, name in enumerate(names) if name in UNNAMED]
+    if "x" in letters or "y" in letters:
+        open_axes = [axis for axis in open_axes if not set(letters[:axis]) & set(SPATIAL)]
+    elif not open_axes:
+        unknown = (axis for axis, letter in enumerate(letters) if letter == "n")
+        open_axes = [axis for axis in unknown if names[axis].lower() not in ("n", "batch")]
+    if len(open_axes) == len(names):
+        return volume
+    free = [letter for letter in SPATIAL if letter not in letters]
+    for axis, letter in zip(reversed(open_axes), free, strict=False):
+        letters[axis] = letter
+    return replace(volume, axes="".join(letters), axes_assumed=bool(open_axes and free))
 
 
 def json_object(value: Any) -> dict[str, Any]:

@@ -280,6 +280,7 @@ def test_only_a_file_with_nothing_else_may_be_replaced(tmp_path):
     hdf5.check_replaceable(path, layout)
 
 
+@pytest.mark.slow
 def test_changed_header_bytes_neither_hang_nor_crash(tmp_path):
     path = tmp_path / "in.h5"
     with h5py.File(path, "w") as file:

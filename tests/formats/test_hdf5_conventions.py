@@ -109,6 +109,8 @@ def test_the_array_with_most_axes_is_taken(tmp_path):
         ({"axes": "CYX"}, "cyx", False),
         ({"axes": "angle:.:."}, "nyx", True),
         ({"axes": "time,row,column"}, "tyx", True),
+        ({"axes": "depth,lon,lat"}, "zxy", False),
+        ({"axes": "depth,nj,ni"}, "zyx", True),
         ({"axes": "x:y:x"}, "xyn", False),
         ({"axes": "yx"}, "", False),
         ({"axes": [0, 1, 2], "axistags": "{"}, "", False),

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import h5py
 import numpy as np
 
 from poolcli.formats.attributes import (
+    UNNAMED,
     attribute_entry,
     attributes_for,
     axis_letters,
@@ -23,6 +25,7 @@ from poolcli.formats.attributes import (
     json_object,
     missing_values,
     with_attributes,
+    with_axis_names,
 )
 from poolcli.formats.hdf5 import filters, tree
 from poolcli.formats.hdf5.tree import Attributes, numbers, text, texts
@@ -31,7 +34,6 @@ from poolcli.model.metadata import Entry, Fact
 from poolcli.model.units import convert_length, length_unit, time_unit
 from poolcli.model.volume import SPATIAL, Channel, Shape, Volume
 
-_UNNAMED = ("", ".", "?")
 _MAX_COORDINATES = 2**20
 _OWN_GEOMETRY = (
     *("axis_spacing", "axis_origin", "time_unit", "world_frame", "element_size_um"),
@@ -95,32 +97,28 @@ def describe(
         posixpath.basename(text(scales[axis].name)) if axis in scales else "" for axis in range(volume.ndim)
     ]
     names = _stated_axis_names(own, rest, volume.ndim) or referenced or _split_names(scale_names, volume.ndim)
-    volume = _with_letters(volume, names)
+    volume = with_axis_names(volume, names)
     is_colour_image = text(own.get("IMAGE_SUBCLASS")) == "IMAGE_TRUECOLOR" and volume.ndim == 3
     if is_colour_image and not names:
         volume = replace(
             volume, axes="cyx" if text(own.get("INTERLACE_MODE")) == "INTERLACE_PLANE" else "yxc"
         )
 
-    # Each coordinate, and each object that NeXus or Data Exchange puts beside the way, is an entry unless used.
-    scales = {axis: scale for axis, scale in scales.items() if not _is_placeholder(path, scale)}
-    coordinates = {text(scale.name): (axis, scale) for axis, scale in scales.items()}
-    for axis, key in enumerate(referenced or names):
-        item = None if axis in scales or key in _UNNAMED else _member(objects[parent], key, files)
-        if item is not None and not _is_placeholder(path, item):
-            coordinates[posixpath.join(parent, key)] = (axis, item)
-    described = holders[1:-1] if is_nexus else holders[:-1] if parent == "/exchange" else []
-    beside = [posixpath.join(holder, key) for holder in described for key in tree.members(objects[holder])]
-    unused = dict.fromkeys(each for each in [*coordinates, *beside] if each not in (*holders, "/implements"))
-
     is_ours = numbers(own.get("axis_spacing")).size == volume.ndim
     if is_ours:
         volume = _with_own_geometry(volume, own)
         rest = {key: value for key, value in rest.items() if key not in _OWN_GEOMETRY}
-    for key, (axis, item) in coordinates.items():
+
+    # Each coordinate, and each object that NeXus or Data Exchange puts beside the way, is an entry unless used.
+    unused, used = [], {*holders, "/implements"}
+    for key, axis, item in _coordinates(path, objects[parent], parent, scales, referenced or names, files):
         volume, is_whole = _with_coordinate(path, volume, axis, item)
         if is_whole:
-            unused.pop(key, None)
+            used.add(key)
+        unused.append(key)
+    described = holders[1:-1] if is_nexus else holders[:-1] if parent == "/exchange" else []
+    unused += [posixpath.join(holder, key) for holder in described for key in tree.members(objects[holder])]
+
     missing = missing_values(rest, volume.dtype)
     if len(missing) > 1:
         rest.pop("missing_value", None)
@@ -132,7 +130,7 @@ def describe(
     if text(own.get("affine_space")) != "aligned":
         volume = _with_affine(volume, own, is_ours)
     entries = [each for each in volume.entries if each.name != "affine" or not volume.geometry.oriented]
-    entries += map(Entry, unused)
+    entries += [Entry(key) for key in unused if key not in used]
 
     originals = {key: _Original(name, key, value) for key, value in own.items()}
     for holder in reversed(holders[:-1]):
@@ -187,7 +185,7 @@ def _split_names(value: Any, ndim: int) -> tuple[str, ...]:
         if len(names) == 1 and {"x", "y"} & set(names[0].lower()):
             names = list(names[0])
     names = [name.strip("'\" ") for name in names]
-    return tuple(names) if len(names) == ndim and set(names).difference(_UNNAMED) else ()
+    return tuple(names) if len(names) == ndim and set(names).difference(UNNAMED) else ()
 
 
 def _axis_tags(attributes: Attributes, ndim: int) -> list[dict[str, Any]]:
@@ -222,25 +220,6 @@ def _nexus_axis_names(group: Attributes, leaf: str, ndim: int) -> tuple[str, ...
     return _split_names(placed, ndim)
 
 
-def _with_letters(volume: Volume, names: Sequence[str]) -> Volume:
-    """Letters for the axis names. Unnamed axes, or all unknown ones if none is spatial, are guessed."""
-    letters = list(axis_letters(names))
-    spatial = [axis for axis, letter in enumerate(letters) if letter in SPATIAL]
-    open_axes = [axis for axis, name in enumerate(names[: min(spatial, default=None)]) if name in _UNNAMED]
-    if not spatial and not open_axes:
-        open_axes = [
-            axis
-            for axis, name in enumerate(names)
-            if letters[axis] == "n" and name.lower() not in ("n", "batch")
-        ]
-    if len(open_axes) == len(names):
-        return volume
-    free = [letter for letter in SPATIAL if letter not in letters]
-    for axis, letter in zip(reversed(open_axes), free, strict=False):
-        letters[axis] = letter
-    return replace(volume, axes="".join(letters), axes_assumed=bool(open_axes and free))
-
-
 def _dimension_scales(dataset: h5py.Dataset) -> dict[int, h5py.Dataset]:
     """The first scale of each axis that has one. netCDF-4 keeps its coordinates so."""
     if "DIMENSION_LIST" not in dataset.attrs:
@@ -259,23 +238,25 @@ def _dimension_scales(dataset: h5py.Dataset) -> dict[int, h5py.Dataset]:
     return scales
 
 
-def _is_placeholder(path: Path, scale: h5py.Dataset) -> bool:
-    return text(tree.read_attributes(path, scale).get("NAME")).startswith(
-        "This is a netCDF dimension but not"
-    )
-
-
-def _member(group: h5py.Group, key: str, files: list[Path]) -> h5py.Dataset | None:
-    """The coordinate dataset of this name, if there is one."""
-    passed: list[Path] = []
-    try:
-        item = tree.find(group, key, passed)
-    except tree.BrokenLink:
-        return None
-    if not (isinstance(item, h5py.Dataset) and item.ndim == 1):
-        return None
-    files += passed
-    return item
+def _coordinates(
+    path: Path,
+    group: h5py.Group,
+    name: str,
+    scales: dict[int, h5py.Dataset],
+    axis_names: Sequence[str],
+    files: list[Path],
+) -> Iterator[tuple[str, int, h5py.Dataset]]:
+    """The name, axis and dataset of each axis' scale, or else of its namesake in the group called `name`."""
+    found = {axis: (text(scale.name), scale) for axis, scale in scales.items()}
+    for axis, key in enumerate(axis_names):
+        if axis not in found and key not in UNNAMED:
+            with contextlib.suppress(tree.BrokenLink):
+                found[axis] = posixpath.join(name, key), tree.find(group, key, files)
+    for axis, (key, item) in found.items():
+        if isinstance(item, h5py.Dataset) and item.ndim == 1:
+            purpose = text(tree.read_attributes(path, item).get("NAME"))
+            if not purpose.startswith("This is a netCDF dimension but not"):
+                yield key, axis, item
 
 
 def _with_coordinate(path: Path, volume: Volume, axis: int, item: h5py.Dataset) -> tuple[Volume, bool]:
@@ -293,9 +274,8 @@ def _with_coordinate(path: Path, volume: Volume, axis: int, item: h5py.Dataset) 
     first = float(values[0]) + step / 2 * (values.size - length)
     unit = text(attributes.get("units"))
     placed = _with_placement(volume, axis, Placement(abs(step), first if step > 0 else None), unit)
-    return placed, placed is not volume and step > 0 and bool(
-        length_unit(unit) or time_unit(unit) or not unit
-    )
+    is_unit_known = bool(length_unit(unit) or time_unit(unit) or not unit)
+    return placed, placed is not volume and step > 0 and is_unit_known
 
 
 def _with_tagged_resolutions(volume: Volume, own: Attributes) -> Volume:
@@ -429,7 +409,7 @@ def output_attributes(
         elif key == "_FillValue":
             written[name][key] = volume.dtype.type(value)
         else:
-            written[moved[holder]][key] = old if repr(tree.as_json(old)) == repr(value) else _storable(value)
+            written[moved[holder]][key] = old if repr(tree.as_json(old)) == repr(value) else _from_json(value)
     for holder, old in header.attributes.items():
         kinds = {text(old.get("CLASS")), text(old.get("IMAGE_SUBCLASS"))}
         # A palette is not copied, and PyTables' classes need more of its attributes.
@@ -448,7 +428,7 @@ def output_attributes(
     return written, kept | frozenset(Fact).difference([Fact.FILL_VALUE])
 
 
-def _storable(value: Any) -> Any:
+def _from_json(value: Any) -> Any:
     """A JSON value as an array where it is one, else as its text."""
     items = np.array(value, object)
     kinds = set(map(type, items.flat))

@@ -52,14 +52,13 @@ _MAX_XML_BYTES = MAX_METADATA_BYTES // 16  # A parsed tree is many times the siz
 
 def open_pyramid(path: Path, file: h5py.File, name: str | None) -> Source | None:
     """The views at or under `name` as one volume; None if this is no pyramid, or `name` no part of it."""
-    files: list[Path] = []
     keys = tree.members(file)
     if (match := _IMARIS_PICK.fullmatch(name or "/DataSet")) and f"DataSetInfo{match[1]}" in keys:
-        return _open_imaris(path, file, name, match, files)
+        return _open_imaris(path, file, name, match)
     setups = _numbered(file, "s")
     is_bdv = setups and "resolutions" in tree.members(tree.find(file, min(setups.values())))
     if is_bdv and (match := _BDV_PICK.fullmatch(name or "")):
-        return _open_bdv(path, file, name, match, files)
+        return _open_bdv(path, file, name, match)
     return None
 
 
@@ -131,9 +130,7 @@ def _stacked(path: Path, views: Views, volumes: list[Volume]) -> Volume:
     return replace(Volume.plain((*counts.values(), *first.shape), first.dtype), axes="".join(counts) + "zyx")
 
 
-def _open_imaris(
-    path: Path, file: h5py.File, pick: str | None, match: re.Match[str], files: list[Path]
-) -> Source | None:
+def _open_imaris(path: Path, file: h5py.File, pick: str | None, match: re.Match[str]) -> Source | None:
     image, level, time, channel = match.groups()
     others = [key for key in _numbered(file, "DataSet").values() if tree.members(tree.find(file, key))]
     if pick is None and others:
@@ -152,24 +149,16 @@ def _open_imaris(
         for key in each.values()
     )
     volume = _stacked(path, views, [_imaris_view(path, file, name, present) for row in views for name in row])
+    files: list[Path] = []
     group = tree.find(file, f"DataSetInfo{image}", files)
     info = {key: _imaris_texts(path, tree.find(group, key, files)) for key in tree.members(group)}
-    stated = info.get("Image", {})
-    placements = [Placement()] * (volume.ndim - 3)
-    for index, length in zip("210", volume.shape[-3:], strict=True):
-        # Every level spans the same extent, which runs between the outer faces of the voxels.
-        low, high = (next(iter(_floats(stated.get(f"Ext{end}{index}"))), math.nan) for end in ("Min", "Max"))
-        spacing = positive(abs(high - low) / length)
-        placements.append(Placement(spacing, low + spacing / 2 if spacing and high > low else None))
-    geometry = Geometry(tuple(placements), length_unit(stated.get("Unit", "um")))
+    geometry = _imaris_geometry(info.get("Image", {}), volume)
 
     seen = [f"/{key}" for key in [*tree.members(file), *tree.read_attributes(path, file)]]
     for key, texts in info.items():
         family = re.sub(r" \d+$", "", key)
         seen += [
-            f"{family}/{name}"
-            for name, value in texts.items()
-            if (name, _floats(value)) != ("GammaCorrection", [1])
+            f"{family}/{name}" for name in texts if name != "GammaCorrection" or _floats(texts[name]) != [1]
         ]
     lost = [name for name in seen if not _IMARIS_HOUSEKEEPING.fullmatch(name)]
     if len(times) > 1:
@@ -184,10 +173,20 @@ def _open_imaris(
         volume,
         geometry=geometry,
         channels=described if any(map(any, described)) else (),
-        description=stated.get("Description", ""),
+        description=info.get("Image", {}).get("Description", ""),
         entries=tuple(map(Entry, dict.fromkeys(lost))),
     )
     return _Stack(path, file, views, volume, files)
+
+
+def _imaris_geometry(stated: dict[str, str], volume: Volume) -> Geometry:
+    """Every level spans the same extent, which runs between the outer faces of the voxels."""
+    placements = [Placement()] * (volume.ndim - 3)
+    for index, length in zip("210", volume.shape[-3:], strict=True):
+        low, high = (next(iter(_floats(stated.get(f"Ext{end}{index}"))), math.nan) for end in ("Min", "Max"))
+        spacing = positive(abs(high - low) / length)
+        placements.append(Placement(spacing, low + spacing / 2 if spacing and high > low else None))
+    return Geometry(tuple(placements), length_unit(stated.get("Unit", "um")))
 
 
 def _imaris_texts(path: Path, item: h5py.HLObject | None) -> dict[str, str]:
@@ -244,9 +243,7 @@ def _time_step(stamps: list[str]) -> tuple[float | None, bool]:
     return step if jitter < 0.1 * step else None, jitter <= 0.001
 
 
-def _open_bdv(
-    path: Path, file: h5py.File, pick: str | None, match: re.Match[str], files: list[Path]
-) -> Source | None:
+def _open_bdv(path: Path, file: h5py.File, pick: str | None, match: re.Match[str]) -> Source | None:
     time, setup, level = match.groups()
     times = _numbered(file, "t", time)
     found = {number: _numbered(tree.find(file, key), "s", setup) for number, key in times.items()}
@@ -256,7 +253,7 @@ def _open_bdv(
     if not views or (level and tree.find(file, views[0][0]) is None):
         return None
     sidecar, root = _bdv_sidecar(path)
-    files += [sidecar] if sidecar else []
+    files = [sidecar] if sidecar else []
     described = {number: root.find(f".//ViewSetup[id='{number}']") for number in setups}
     registrations = _bdv_registrations(sidecar or path, root, list(times), list(setups))
     firsts = [
@@ -281,24 +278,17 @@ def _open_bdv(
 
     number, key = next(iter(setups.items()))
     factors = _bdv_factors(path, tree.find(file, f"{key}/resolutions", files), int(level or 0))
-    voxel = root.find(f".//ViewSetup[id='{number}']/voxelSize")
-    sizes = [] if voxel is None else _floats(voxel.findtext("size"))
-    lost = [
-        each.tag
-        for each in root
-        if len(each) and each.tag not in ("SequenceDescription", "ViewRegistrations")
-    ]
-    kinds = [each.get("name", "") for each in root.iterfind(".//ViewSetups/Attributes")]
-    lost += [kind for kind in kinds if kind not in ("channel", *_BDV_VIEW_KINDS)]
-    is_sized = voxel is not None and len(sizes) == 3 and min(sizes) > 0
+    sizes = _floats(root.findtext(f".//ViewSetup[id='{number}']/voxelSize/size"))
+    is_sized = len(sizes) == 3 and min(sizes) > 0
+    lost = _bdv_unused(root)
     registration = registrations[0, 0]
     if not np.allclose(registrations, registration) or not abs(np.linalg.det(registration)) > 0:
         registration = None
         lost.append("ViewRegistrations")
     if is_sized or not (registration is None or np.array_equal(registration, np.eye(4))):
         geometry = _bdv_geometry(volume, sizes if is_sized else [1.0] * 3, registration, factors)
-        unit = length_unit(voxel.findtext("unit")) if voxel is not None and is_sized else None
-        volume = replace(volume, geometry=replace(geometry, unit=unit))
+        unit = length_unit(root.findtext(f".//ViewSetup[id='{number}']/voxelSize/unit"))
+        volume = replace(volume, geometry=replace(geometry, unit=unit if is_sized else None))
     channels = tuple(Channel(_bdv_channel_name(root, each)) for each in described.values())
     volume = replace(
         volume, channels=channels if any(map(any, channels)) else (), entries=tuple(map(Entry, lost))
@@ -307,6 +297,14 @@ def _open_bdv(
     if not is_sized:
         source.warnings = ("No BigDataViewer XML beside the input gives its voxel size.",)
     return source
+
+
+def _bdv_unused(root: Element) -> list[str]:
+    """Sections such as interest points, and kinds of view that are not known."""
+    names = [each.tag for each in root if len(each)]
+    names += [each.get("name", "") for each in root.iterfind(".//ViewSetups/Attributes")]
+    known = ("SequenceDescription", "ViewRegistrations", "channel", *_BDV_VIEW_KINDS)
+    return [name for name in names if name not in known]
 
 
 def _bdv_view(path: Path, file: h5py.File, name: str, instead: str) -> Volume:

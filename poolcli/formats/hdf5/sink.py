@@ -83,14 +83,11 @@ def choose_chunks(volume: Volume, target: Target, inherited: Shape | None, *, ne
 
 
 def create_dataset_sink(plan: DatasetPlan, path: Path) -> Sink:
-    writer = _Writer(plan, path)
     if plan.chunks is not None:
-        return _DirectSink(writer, plan) if filters.is_own(plan.pipeline) else _LibrarySink(writer, plan)
-    try:
-        offset = writer.dataset.id.get_offset()
-        writer.finish()
-    finally:
-        writer.close()
+        return _DirectSink(plan, path) if filters.is_own(plan.pipeline) else _LibrarySink(plan, path)
+    with contextlib.closing(_LibrarySink(plan, path)) as sink:
+        offset = sink.dataset.id.get_offset()
+        sink.finish()
     return RawSink(path, Volume.plain(plan.shape, plan.dtype), offset=offset)
 
 
@@ -118,11 +115,12 @@ class _Shield(io.FileIO):
         return size or 0
 
 
-class _Writer:
-    """A new file with its dataset and attributes in place."""
+class _LibrarySink(Sink):
+    """A new file with its dataset and attributes in place. The library runs the filters, a chunk at a time."""
 
     def __init__(self, plan: DatasetPlan, path: Path) -> None:
-        self._user_block = plan.user_block
+        self._plan = plan
+        self._chunks = plan.chunks or plan.shape
         self._file: h5py.File | None = None
         self._shield = _Shield(path, "w+")
         try:
@@ -139,6 +137,15 @@ class _Writer:
             self.close()
             raise
 
+    def encode(self, region: Region, block: np.ndarray) -> Any:
+        return region, block.view(self._plan.dtype)
+
+    def store(self, encoded: Any) -> None:
+        region, block = encoded
+        for in_dataset, in_block in chunk_batches(region, self._chunks, filters.CHUNKS_PER_CALL):
+            self.dataset.write_direct(block, in_block, in_dataset)
+            self.check()
+
     def check(self) -> None:
         if self._shield.failure is not None:
             raise self._shield.failure
@@ -146,7 +153,7 @@ class _Writer:
     def finish(self) -> None:
         self._close_library()
         self.check()
-        write_at(self._shield.fileno(), self._user_block, 0)
+        write_at(self._shield.fileno(), self._plan.user_block, 0)
         self._shield.close()
 
     def close(self) -> None:
@@ -196,20 +203,7 @@ def _storable(value: Any) -> Any:
     return np.array(encoded, h5py.string_dtype()).reshape(strings.shape)
 
 
-class _ChunkedSink(Sink):
-    def __init__(self, writer: _Writer, plan: DatasetPlan) -> None:
-        self._writer = writer
-        self._plan = plan
-        self._chunks = plan.chunks or plan.shape
-
-    def finish(self) -> None:
-        self._writer.finish()
-
-    def close(self) -> None:
-        self._writer.close()
-
-
-class _DirectSink(_ChunkedSink):
+class _DirectSink(_LibrarySink):
     """Codes chunks on the calling threads, and leaves the library only to place them."""
 
     def encode(self, region: Region, block: np.ndarray) -> list[tuple[Shape, bytes]]:
@@ -225,20 +219,7 @@ class _DirectSink(_ChunkedSink):
         return encoded
 
     def store(self, encoded: list[tuple[Shape, bytes]]) -> None:
-        write = self._writer.dataset.id.write_direct_chunk
+        write = self.dataset.id.write_direct_chunk
         for corner, data in encoded:
             write(corner, data)
-            self._writer.check()
-
-
-class _LibrarySink(_ChunkedSink):
-    """For filters that only the library can run, one chunk at a time."""
-
-    def encode(self, region: Region, block: np.ndarray) -> tuple[Region, np.ndarray]:
-        return region, block.view(self._plan.dtype)
-
-    def store(self, encoded: tuple[Region, np.ndarray]) -> None:
-        region, block = encoded
-        for in_dataset, in_block in chunk_batches(region, self._chunks, filters.CHUNKS_PER_CALL):
-            self._writer.dataset.write_direct(block, in_block, in_dataset)
-            self._writer.check()
+            self.check()

@@ -8,7 +8,6 @@ as viewers place them and as ngff-zarr writes them.
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,7 +22,6 @@ from poolcli.model.units import convert_length, length_unit, time_unit
 from poolcli.model.volume import SPATIAL, Volume
 
 _OTHER_ORIENTATION = "axes.orientation"
-_MAP_AXES = {"lon": "x", "longitude": "x", "lat": "y", "latitude": "y"}
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 _UNIT_NAMES = {
     "m": "meter",
@@ -74,30 +72,6 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 1e100
 
 
-def with_dimension_names(volume: Volume, names: object) -> Volume:
-    """A plain array with the letters that its dimension names give. Names such as dim_0 say nothing."""
-    if not isinstance(names, list) or len(names) != volume.ndim:
-        return volume
-    stated = axis_letters([_MAP_AXES.get(str(name).lower(), name) for name in names])
-    unknown = [name for name, letter in zip(names, stated, strict=True) if name and letter == "n"]
-    if not all(re.fullmatch(r"(phony_)?dim_?\d+|n|batch", str(name)) for name in unknown):
-        volume = replace(volume, entries=(*volume.entries, Entry("dimension_names")))
-    if "x" in stated or "y" in stated:
-        return replace(volume, axes=stated)
-    # Beside a time, channel or depth axis, the last of the others are taken for space.
-    letters = _with_space(stated.replace("n", "?"))
-    is_known = stated.strip("n") and set(letters) & set(SPATIAL)
-    return replace(volume, axes=letters, axes_assumed=letters != stated) if is_known else volume
-
-
-def _with_space(letters: str) -> str:
-    """Each `?`, from the last, becomes the first free one of x, y and z, else `n`."""
-    backwards = letters[::-1]
-    for letter in SPATIAL:
-        backwards = backwards if letter in backwards else backwards.replace("?", letter, 1)
-    return backwards[::-1].replace("?", "n")
-
-
 def image_axes(level: Level, ndim: int) -> tuple[Json, ...]:
     """The image's axes; empty if it lists none."""
     axes = level.multiscale.get("axes")
@@ -124,7 +98,10 @@ def _image_letters(axes: Sequence[Json]) -> str:
         elif kind:
             letter = "t" if kind == "time" else "c" if kind == "channel" else "n"
         letters = ("n" if letter in letters and letter != "?" else letter) + letters
-    return _with_space(letters)
+    for letter in SPATIAL:
+        # Each nameless axis of space, from the last, takes the first letter that is free.
+        letters = letters if letter in letters else letter.join(letters.rsplit("?", 1))
+    return letters.replace("?", "n")
 
 
 def with_image_geometry(volume: Volume, level: Level, axes: Sequence[Json]) -> Volume:

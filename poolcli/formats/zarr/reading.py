@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from poolcli.errors import InputError
-from poolcli.formats.attributes import with_attributes
+from poolcli.formats.attributes import axis_letters, with_attributes, with_axis_names
 from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.choice import no_such_array, sole_array
 from poolcli.formats.zarr.arrays import NUMERIC_TYPES, Codec, ZarrSource, open_stored, type_name
 from poolcli.formats.zarr.chunking import Chunking
 from poolcli.formats.zarr.display import label_entries, with_omero
-from poolcli.formats.zarr.geometry import image_axes, with_dimension_names, with_image_geometry
+from poolcli.formats.zarr.geometry import image_axes, with_image_geometry
 from poolcli.formats.zarr.store import (
     Json,
     Level,
@@ -35,6 +36,7 @@ from poolcli.model.metadata import Entry
 from poolcli.model.volume import Volume
 
 _NOT_FREE = ("multiscales", "omero", "image-label", "bioformats2raw.layout", "_creator", "_ARRAY_DIMENSIONS")
+_NO_NAME = re.compile(r"(phony_)?dim_?\d+|n|batch|None|")
 _MULTISCALE_KEYS = (
     "axes",
     "datasets",
@@ -75,9 +77,10 @@ def open_source(path: Path, pick: str | None) -> Source:
     axes = image_axes(level, volume.ndim) if level else ()
     if level and axes:
         volume = with_image_geometry(volume, level, axes)
-    else:
-        names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS")
-        volume = with_dimension_names(volume, names)
+    elif len(names := node.dimension_names) == volume.ndim:
+        volume = with_axis_names(volume, names)
+        if any(axis_letters([name]) == "n" and not _NO_NAME.fullmatch(name) for name in names):
+            volume = replace(volume, entries=(Entry("dimension_names"),))
     volume = _with_free_attributes(volume, [*groups, owner, node], level)
     omero, label = (as_object(owner.attributes.get(key)) for key in ("omero", "image-label"))
     volume = with_omero(volume, omero)
@@ -232,5 +235,4 @@ def _other_members(group: Node, used: Sequence[Path], root: Path) -> Iterator[st
 def _is_coordinate(path: Path) -> bool:
     """xarray keeps the positions along an axis in an array of that axis' name."""
     node = read_node(path)
-    names = node and (node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS"))
-    return names == [path.name]
+    return node is not None and node.dimension_names == [path.name]

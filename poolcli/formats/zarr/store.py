@@ -55,6 +55,11 @@ class Node:
             raise damaged(self.path, "its metadata has no shape")
         return tuple(shape)
 
+    @property
+    def dimension_names(self) -> list[str]:
+        names = self.array.get("dimension_names") or self.attributes.get("_ARRAY_DIMENSIONS")
+        return list(map(str, names)) if isinstance(names, list) else []
+
     def member_path(self, name: Any) -> Path:
         """The folder that a name in the metadata stands for. It is never outside this group."""
         if not is_inner_path(name):
