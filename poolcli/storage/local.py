@@ -146,9 +146,9 @@ def is_still_at(file: io.FileIO, path: Path) -> bool:
 
 def release(file: io.FileIO, path: Path) -> None:
     """Close a locked file and remove it. Windows removes only a closed file, and none that another has open."""
-    if sys.platform == "win32":
-        file.close()
-    with file, contextlib.suppress(OSError):
+    with contextlib.closing(file), contextlib.suppress(OSError):
+        if sys.platform == "win32":
+            file.close()
         path.unlink()
 
 
