@@ -60,10 +60,10 @@ test-cuda-sim: $(CUDA_READY)
 	$(MAKE) --no-print-directory -j2 cuda-simulate cuda-compile
 
 cuda-simulate:
-	NUMBA_ENABLE_CUDASIM=1 POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda
+	POOLCLI_TEST_CUDA=simulate $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda $(PYTEST_FLAGS)
 
 cuda-compile:
-	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda
+	POOLCLI_TEST_CUDA=compile $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda $(PYTEST_FLAGS)
 
 test-cuda: $(CUDA_READY)
 	POOLCLI_TEST_CUDA=run $(CUDA_PYTHON) -m pytest -q tests/kernels/cuda $(PYTEST_FLAGS)
@@ -74,6 +74,6 @@ bench-cuda: $(CUDA_READY)
 # Without poolcli's format libraries, which these tests must not need.
 $(CUDA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet click hypothesis pytest rich $$($(PYTHON) -c \
+	$(CUDA_VENV)/bin/python -m pip install --quiet click hypothesis platformdirs pytest rich $$($(PYTHON) -c \
 		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['cuda'])")
 	touch $@

@@ -42,6 +42,10 @@ def _each_window(x, windows, nan, ignore):
         yield output, kept, padding, any(value == ignored for _, value in voxels)
 
 
+def _in_tie_order(kept, tie_order):
+    return sorted(kept, key=lambda pair: pair[0][:: 1 if tie_order == "c" else -1])
+
+
 def _norm(values, power):
     if any(math.isinf(value) for value in values):
         return math.inf
@@ -50,7 +54,7 @@ def _norm(values, power):
         return total ** (1 / Decimal(power))
 
 
-def _reduce(method, values, padding, count_pad, power, percent):
+def _reduce(method, values, padding, count_pad, power, percent, ties):
     """The exact result, and the magnitude that its error is measured against."""
     if any(value != value for value in values):
         return math.nan, 0
@@ -64,18 +68,34 @@ def _reduce(method, values, padding, count_pad, power, percent):
         return sum(map(Fraction, values)) / divisor, sum(abs(Fraction(value)) for value in values) / divisor
     if method == "mode":
         counts = Counter(values)
-        return min(counts, key=lambda value: (-counts[value], value)), 0
+        return min(
+            counts, key=lambda value: (-counts[value], value if ties == "smallest" else values.index(value))
+        ), 0
     share = {"min": 0, "median": 50, "max": 100}.get(method, percent)
     return sorted(values)[Fraction(str(share)) * (len(values) - 1) // 100], 0
 
 
-def pool(x, windows, method, *, count_pad=False, nan="propagate", ignore=None, power=2, percent=None):
+def pool(
+    x,
+    windows,
+    method,
+    *,
+    count_pad=False,
+    nan="propagate",
+    ignore=None,
+    power=2,
+    percent=None,
+    ties="first",
+    tie_order="c",
+):
     """Two object arrays: the exact results, and their magnitudes."""
     exact, magnitudes = (np.zeros([len(axis) for axis in windows], object) for _ in range(2))
     for output, kept, padding, met_ignored in _each_window(x, windows, nan, ignore):
         if kept:
-            values = [value for _, value in kept]
-            exact[output], magnitudes[output] = _reduce(method, values, padding, count_pad, power, percent)
+            values = [value for _, value in _in_tie_order(kept, tie_order)]
+            exact[output], magnitudes[output] = _reduce(
+                method, values, padding, count_pad, power, percent, ties
+            )
         else:
             exact[output] = x.dtype.type(ignore).item() if met_ignored else math.nan
             magnitudes[output] = abs(Fraction(exact[output])) if math.isfinite(exact[output]) else 0
@@ -112,7 +132,7 @@ def backward(
         if not kept:
             continue
         if method in ("max", "min"):
-            ordered = sorted(kept, key=lambda pair: pair[0][:: 1 if tie_order == "c" else -1])
+            ordered = _in_tie_order(kept, tie_order)
             extreme = (max if method == "max" else min)(values)
             nans = [index for index, value in ordered if value != value]
             dzdx[nans[0] if nans else next(index for index, value in ordered if value == extreme)] += share

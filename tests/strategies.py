@@ -114,6 +114,8 @@ def rules(draw, method, skipping=True):
         return options | {"count_pad": draw(st.booleans())}
     if method == "lp":
         return options | {"power": draw(st.sampled_from([1, 2, 2, 3, 0.5, 1.5, 40]))}
+    if method == "mode":
+        return options | draw(st.sampled_from([{}, {"tie_order": "f"}, {"ties": "smallest"}]))
     if method == "percentile":
         return options | {"percent": draw(st.sampled_from([0, 10, 29, 33.3, 75, 100]))}
     return options

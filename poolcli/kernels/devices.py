@@ -24,4 +24,8 @@ def make_step(operation: Operation | Copy, device: str) -> Step:
         from poolcli.kernels.cuda.steps import make_step as make
     else:
         from poolcli.kernels.cpu.steps import make_step as make
-    return make(operation)
+    if operation.colour_axis is None:
+        return make(operation)
+    from poolcli.kernels.colours import ColourStep
+
+    return ColourStep(operation, make)

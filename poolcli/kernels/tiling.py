@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from poolcli.kernels.cpu.launch import is_dense_from
 from poolcli.kernels.scratch import scratch
 from poolcli.model.conversion import convert_into, kernel_result_type
 from poolcli.model.grid import relative, tiles
@@ -25,6 +23,46 @@ _SHARES_PER_THREAD = 4
 _LEAST_SHARED_VOXELS = 2**18
 
 
+def is_dense_from(array: np.ndarray, axis: int) -> bool:
+    """Whether a kernel can walk the axes from `axis` on as one run, and reach the others by whole elements."""
+    size = array.itemsize
+    if array.flags.c_contiguous:
+        return array.flags.aligned
+    if not array.flags.aligned or any(stride % size for stride in array.strides):
+        return False
+    for length, stride in zip(array.shape[axis:][::-1], array.strides[axis:][::-1], strict=True):
+        if length > 1 and stride != size:
+            return False
+        size *= length
+    return True
+
+
+def dense_pitches(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def halved(tile: Shape, reach: Callable[[int, int], int], penalties: Sequence[float]) -> Shape | None:
+    """`tile` cut in two where that repeats the least input; None if it cannot be.
+
+    `reach` gives the inputs for an axis and its outputs. Only the first axes, which have a penalty, are cut.
+    """
+
+    def waste(axis: int) -> float:
+        half = -(-tile[axis] // 2)
+        return max(reach(axis, half) / half / (reach(axis, tile[axis]) / tile[axis]), 1) + penalties[axis]
+
+    axis = min((axis for axis in range(len(penalties)) if tile[axis] > 1), key=waste, default=None)
+    return None if axis is None else (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
+
+
+def tile_inputs(step: Step, inputs: Sequence[np.ndarray], region: Region, tile: Region) -> list[np.ndarray]:
+    """Of the inputs for `region`, the parts that a tile of it needs."""
+    return [
+        array[relative(input_region(reaches, tile), input_region(reaches, region))]
+        for array, reaches in zip(inputs, filter(None, step.reaches), strict=True)
+    ]
+
+
 class TiledStep(Step):
     dense_from: int = 0
     """`compute_tile` needs its target to be one run from this axis on."""
@@ -33,6 +71,9 @@ class TiledStep(Step):
     def __init__(self, operation: Operation) -> None:
         self.dtype = operation.result_type
         self.kernel_type = kernel_result_type(operation)
+        self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
+        self.reaches = operation.reaches
+        self._tiles: dict[tuple[Shape, int], Shape] = {}
 
     @abstractmethod
     def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None: ...
@@ -55,24 +96,10 @@ class TiledStep(Step):
         return math.prod(self._reach(axis, size) for axis, size in enumerate(tile))
 
     def halved(self, tile: Shape) -> Shape | None:
-        """`tile` cut in two where that repeats the least input and keeps rows long; None if it cannot be."""
-
-        def waste(axis: int) -> float:
-            half = -(-tile[axis] // 2)
-            repeated = self._reach(axis, half) / half / (self._reach(axis, tile[axis]) / tile[axis])
-            run = math.prod(tile[axis:]) // 2
-            is_line = axis == len(tile) - 1 - self.whole_axes
-            return max(repeated, 1) + (0.5 if is_line and run < _LONG_ROW else 0) + axis / 1000
-
-        divisible = [axis for axis in range(len(tile) - self.whole_axes) if tile[axis] > 1]
-        if not divisible:
-            return None
-        axis = min(divisible, key=waste)
-        return (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
-
-    @functools.cached_property
-    def _tiles(self) -> dict[tuple[Shape, int], Shape]:
-        return {}
+        penalties = [axis / 1000 for axis in range(len(tile) - self.whole_axes)]
+        if penalties and math.prod(tile[len(penalties) - 1 :]) // 2 < _LONG_ROW:
+            penalties[-1] += 0.5
+        return halved(tile, self._reach, penalties)
 
     def tile_for(self, block: Shape, copied_bytes: int = 0) -> Shape:
         """`copied_bytes`: those of an input voxel, if kernels cannot walk the input where it lies."""
@@ -113,14 +140,8 @@ class TiledStep(Step):
         if tile == block:
             self._fill(inputs, out, region)
             return
-        needed = [reaches for reaches in self.reaches if reaches]
-        held = [input_region(reaches, region) for reaches in needed]
         for piece in tiles(region, tile):
-            views = [
-                array[relative(input_region(reaches, piece), outer)]
-                for array, reaches, outer in zip(inputs, needed, held, strict=True)
-            ]
-            self._fill(views, out[relative(piece, region)], piece)
+            self._fill(tile_inputs(self, inputs, region, piece), out[relative(piece, region)], piece)
 
     def _fill(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
         if self.kernel_type == self.dtype and is_dense_from(out, self.dense_from):

@@ -67,3 +67,7 @@ def convert_into(out: np.ndarray, exact: np.ndarray) -> None:
 
 def _unfit(value: object, dtype: np.dtype) -> DataError:
     return DataError(f"the result {value} does not fit {dtype.name}. Choose another --dtype.")
+
+
+def sum_overflow() -> DataError:
+    return DataError("a sum overflows 64 bits. Use --dtype float64, or avg.")

@@ -1,16 +1,20 @@
-"""What a kernel provider is asked to compute, in storage order and free of any file or option."""
+"""What a device is asked to compute, in storage order and free of any file or option."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 from fractions import Fraction
 
 import numpy as np
 
 from poolcli.model.methods import Method
 from poolcli.model.volume import Scaling, Shape
-from poolcli.model.window import PoolingWindow, Sliding
+from poolcli.model.window import PoolingWindow, Reach, Sliding
+from poolcli.model.transposed import Surroundings, transposed
+
+FoldKind = Literal["largest", "smallest", "mean", "sum", "norm"]
 
 
 @dataclass(frozen=True)
@@ -95,10 +99,45 @@ class Operation:
         """For max and min: whether the largest stored value wins."""
         return self.method.largest != self.descending
 
+    @property
+    def fold_kind(self) -> FoldKind:
+        if not self.method.mixes_values:
+            return "largest" if self.takes_largest else "smallest"
+        return "norm" if self.method.parameter == "power" else "mean" if self.method.divides else "sum"
+
+    @property
+    def narrows(self) -> bool:
+        """Whether the result is a float with fewer digits than float64."""
+        return self.result_type.kind in "fc" and np.finfo(self.result_type).bits < 64
+
+    @property
+    def reaches(self) -> tuple[tuple[Reach, ...] | None, ...]:
+        """Those of a Step: for X, and for a gradient then for DZDY."""
+        if not self.upstream:
+            return (self.windows,)
+        needs_input = self.method.gradient != "spread" or self.encoding.skips
+        return tuple(map(Surroundings, self.windows)) if needs_input else None, tuple(
+            map(transposed, self.windows)
+        )
+
+    def as_pairs(self) -> Operation:
+        """The same on complex voxels that are seen as two channels of floats."""
+        return replace(
+            self,
+            windows=(*self.windows, Sliding.identity(2)),
+            encoding=replace(self.encoding, dtype=part_type(self.encoding.dtype)),
+            result_type=part_type(self.result_type),
+        )
+
     def rank(self, voxels: int) -> int:
         """For median and percentile: the result's place among so many stored values, sorted upwards."""
         place = self.percent * (voxels - 1) // 100
         return voxels - 1 - place if self.descending else place
+
+
+def part_type(dtype: np.dtype) -> np.dtype:
+    """The type of a complex number's two parts."""
+    return np.dtype(f"f{dtype.itemsize // 2}").newbyteorder(dtype.byteorder)
 
 
 def nominal_voxels(windows: tuple[PoolingWindow, ...]) -> int:

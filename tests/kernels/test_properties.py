@@ -1,18 +1,16 @@
 """Every method against the oracle, over shapes, types, windows and memory layouts.
 
-Each example compiles a kernel or three, so there are few. HYPOTHESIS_PROFILE=thorough runs many more.
+These volumes are small, and so share the general kernels. test_tuned.py covers the others.
 """
-
-import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import poolcli
 from tests import oracle
-from tests.kernels.guarded import assert_same_bits, in_blocks, tuned_kernels
+from tests.kernels.guarded import assert_same_bits, in_blocks
 from tests.strategies import cases, rules, voxels
 
 METHODS = ["avg", "max", "min", "sum", "median", "mode", "percentile", "lp"]
@@ -20,8 +18,6 @@ GRADIENTS = ["avg", "sum", "max", "min", "lp"]
 BLOCKS = st.sampled_from([2, 3, 7, 1000])
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning", "ignore::RuntimeWarning")
-# Shrinking would compile hundreds of kernels.
-few = settings(max_examples=settings().max_examples // 10, phases=[Phase.generate])
 
 
 def check_forward(case, method, options, block=None, device=None):
@@ -53,36 +49,13 @@ def test_every_window_equals_the_oracle(method, case, block, data):
     check_forward(case, method, data.draw(rules(method, skipping=False)), block)
 
 
-# The other methods run the same kernels with another comparison, rank or divisor.
-@pytest.mark.parametrize(
-    "method", METHODS if settings().max_examples > 100 else ["avg", "max", "mode", "percentile"]
-)
-@few
-@given(block=BLOCKS, data=st.data())
-def test_tuned_kernels_equal_the_oracle_for_every_type(method, block, data):
-    case = data.draw(cases(most_work=3000 if method == "lp" else 20_000))
-    with tuned_kernels():
-        check_forward(case, method, data.draw(rules(method)), block)
-
-
-def _gradient_check(method, data, dtypes, kernels):
-    case = data.draw(cases(**dtypes, flavours=("ties", "tame")) if method == "lp" else cases(**dtypes))
-    options = data.draw(rules(method, skipping=not dtypes)) | {"tie_order": data.draw(st.sampled_from("cf"))}
-    with kernels:
-        check_backward(case, method, options, data.draw(BLOCKS))
-
-
 @pytest.mark.parametrize("method", GRADIENTS)
 @given(data=st.data())
 def test_every_window_s_gradient_equals_the_oracle(method, data):
-    _gradient_check(method, data, {"dtypes": ["f4"], "most_work": 2000}, contextlib.nullcontext())
-
-
-@pytest.mark.parametrize("method", ["avg", "max", "lp"])
-@few
-@given(data=st.data())
-def test_tuned_gradients_equal_the_oracle_for_every_type(method, data):
-    _gradient_check(method, data, {}, tuned_kernels())
+    flavours = ("ties", "tame") if method == "lp" else ("mixed", "ties", "tame")
+    case = data.draw(cases(dtypes=["f4"], flavours=flavours, most_work=2000))
+    options = data.draw(rules(method, skipping=False)) | {"tie_order": data.draw(st.sampled_from("cf"))}
+    check_backward(case, method, options, data.draw(BLOCKS))
 
 
 @pytest.mark.parametrize("method", ["avg", "sum"])
@@ -119,4 +92,6 @@ def test_factor_equals_tensorstore(method, dtype, shape, factors, flavour):
 
     x = voxels(shape, dtype, 4, flavour)
     expected = tensorstore.downsample(tensorstore.array(x), factors, method).read().result()
-    assert_same_bits(poolcli.pool(x, method.replace("mean", "avg"), factor=factors), expected)
+    ties = {"ties": "smallest"} if method == "mode" else {}
+    result = poolcli.pool(x, method.replace("mean", "avg"), factor=factors, axes="zyx", **ties)
+    assert_same_bits(result, expected)

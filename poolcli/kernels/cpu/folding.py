@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from poolcli.errors import DataError
-from poolcli.kernels.cpu.launch import Launcher, Visitor, is_dense_from
+from poolcli.kernels.cpu.launch import Launcher, Visitor
 from poolcli.kernels.cpu.specs import (
     LONGEST_DIRECT_WINDOW,
     SPLIT_TAPS,
@@ -24,8 +23,9 @@ from poolcli.kernels.cpu.specs import (
 from poolcli.kernels.cpu.tables import SHORTEST_GOOD_ROW, Arrangement, entries, is_small, pitches, tables_for
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import Reader
-from poolcli.model.conversion import integer_range
-from poolcli.model.operation import Encoding
+from poolcli.kernels.tiling import is_dense_from
+from poolcli.model.conversion import integer_range, sum_overflow
+from poolcli.model.operation import Encoding, FoldKind
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import Sliding, Window, parts
 
@@ -213,8 +213,6 @@ class ScanPass:
         )
 
 
-Kind = Literal["largest", "smallest", "mean", "sum", "norm"]
-
 # Merging each input row this often straight from the source still beats a pass of its own.
 _MOST_DIRECT_OVERLAP = 9
 # So many float64 roundings stay within 1e-14; a deeper sum carries its error along.
@@ -223,7 +221,7 @@ _LARGEST_PLAIN_POWER = 4
 _SHORTEST_ROW_BYTES = 64
 
 
-def _integer_reduction(reader: Reader, kind: Kind, voxels: int) -> Reduction:
+def _integer_reduction(reader: Reader, kind: FoldKind, voxels: int, narrows: bool) -> Reduction:
     lowest, highest = integer_range(np.dtype(reader.dtype))
     paired = highest >= 2**32
     # One step of slack leaves room for the half that rounding adds.
@@ -233,11 +231,13 @@ def _integer_reduction(reader: Reader, kind: Kind, voxels: int) -> Reduction:
     lanes = ("int16" if lowest else "uint16", "int32", "int64")
     lane = next(name for name in lanes if bound <= np.iinfo(name).max)
     # Under these bounds, a rounded quotient is a half only if the exact one is.
-    quotient = "float32" if bound <= 2**23 else "float64" if bound <= 2**52 else "int64"
-    return Reduction(reader, kind, lane, paired, quotient)
+    quotient = "float32" if bound <= 2**23 else "float64" if bound <= 2**52 and voxels < 2**28 else "int64"
+    return Reduction(
+        reader, kind, lane, paired, quotient, narrows=narrows and (paired or quotient == "int64")
+    )
 
 
-def _reduction(reader: Reader, kind: Kind, voxels: int, power: float) -> Reduction:
+def _reduction(reader: Reader, kind: FoldKind, voxels: int, power: float, narrows: bool) -> Reduction:
     if kind in ("largest", "smallest"):
         return Reduction(reader, kind, reader.value_type.name)
     if kind == "norm":
@@ -245,7 +245,7 @@ def _reduction(reader: Reader, kind: Kind, voxels: int, power: float) -> Reducti
         return Reduction(reader, kind, "float64", power=int(power) if is_plain else 0)
     if reader.value_type.kind == "f":
         return Reduction(reader, kind, "float64")
-    return _integer_reduction(reader, kind, voxels)
+    return _integer_reduction(reader, kind, voxels, narrows)
 
 
 def _stages(windows: tuple[Window, ...], itemsize: int) -> tuple[list[set[int]], int | None]:
@@ -275,19 +275,20 @@ def _stages(windows: tuple[Window, ...], itemsize: int) -> tuple[list[set[int]],
     return [*stages, outer | (pooled & {line})], None
 
 
-class Folder:
+class Fold:
     """`result` is a type that the kernel can write without losing or wrapping a value."""
 
     def __init__(
         self,
         windows: tuple[Window, ...],
         voxels: Encoding,
-        kind: Kind,
+        kind: FoldKind,
         result: np.dtype,
         *,
         largest_divisor: int | None = None,
         count_pad: bool = False,
         power: float = 1.0,
+        narrows: bool = False,
     ) -> None:
         self._windows = windows
         self._launch = Launcher(voxels, power)
@@ -298,7 +299,9 @@ class Folder:
         self._shift = full.bit_length() - 1 if shifts else 0
         self._stages, self._line_axis = _stages(windows, voxels.dtype.itemsize)
         # Small volumes share the accumulators of one generous window, and so their kernel.
-        self._reduction = _reduction(self._launch.reader, kind, max(full, 2**18 * is_small(windows)), power)
+        self._reduction = _reduction(
+            self._launch.reader, kind, max(full, 2**18 * is_small(windows)), power, narrows
+        )
         self.passes = self._make_passes()
         is_float_sum = self._reduction.lane == "float64" and kind not in ("largest", "smallest")
         if (
@@ -390,7 +393,7 @@ class Folder:
         own = self._stage_windows(windows, len(self.passes) - 1) if len(self.passes) > 1 else windows
         if last.run(self._launch, current, target, own, windows, self._count_pad):
             if self._redo is None:
-                raise DataError("a sum overflows 64 bits. Use --dtype float64, or avg.")
+                raise sum_overflow()
             self._redo.run(source, target, region)
 
 

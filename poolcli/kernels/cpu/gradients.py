@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from poolcli.kernels.cpu.folding import Folder
-from poolcli.kernels.cpu.launch import Launcher, Visitor, is_dense_from
+from poolcli.kernels.cpu.folding import Fold
+from poolcli.kernels.cpu.launch import Launcher, Visitor
 from poolcli.kernels.cpu.specs import WindowSpec, WinnerSpec
-from poolcli.kernels.cpu.tables import Arrangement, dense_pitches, pitches, tables_for
+from poolcli.kernels.cpu.tables import Arrangement, pitches, slot_pitches, tables_for
 from poolcli.kernels.scratch import scratch
-from poolcli.kernels.tiling import TiledStep
+from poolcli.kernels.tiling import TiledStep, is_dense_from
 from poolcli.model.grid import relative
 from poolcli.model.operation import Encoding, Operation
 from poolcli.model.transposed import Surroundings, transposed
@@ -32,7 +32,7 @@ def _spans(reaches: Sequence[Reach], tile: Shape) -> Shape:
 class _GradientStep(TiledStep):
     """Its inputs are X, unless that is not needed, and DZDY."""
 
-    def __init__(self, operation: Operation, *, needs_input: bool) -> None:
+    def __init__(self, operation: Operation) -> None:
         super().__init__(operation)
         assert operation.upstream
         self._operation = operation
@@ -41,8 +41,6 @@ class _GradientStep(TiledStep):
         self._surroundings = tuple(Surroundings(window) for window in operation.windows)
         if self.kernel_type == np.float16:
             self.kernel_type = _FLOAT64  # Shares are added up first, and rounded once.
-        self.shape = operation.input_shape
-        self.reaches = (self._surroundings if needs_input else None, self._holders)
 
     def _reach(self, axis: int, outputs: int) -> int:
         # Even tiles mostly end where windows do, so the worst case of Surroundings would mislead the tiling.
@@ -71,7 +69,7 @@ class SpreadStep(_GradientStep):
     """For avg and sum: the gradient is itself a sum, over the transposed windows."""
 
     def __init__(self, operation: Operation) -> None:
-        super().__init__(operation, needs_input=operation.encoding.skips)
+        super().__init__(operation)
         self._line = Arrangement.of(operation.windows).axis
         self._spreading = self._holders
         window = operation.windows[self._line]
@@ -82,8 +80,8 @@ class SpreadStep(_GradientStep):
                 window.length + window.low, window.length, window.kernel, 1, window.dilation, low
             )
             self._spreading = (*self._holders[: self._line], stuffed, *self._holders[self._line + 1 :])
-        self._spread = Folder(self._spreading, Encoding(_FLOAT64), "sum", self.kernel_type)
-        self._count = Folder(operation.windows, Encoding(np.dtype(bool)), "sum", _FLOAT64)
+        self._spread = Fold(self._spreading, Encoding(_FLOAT64), "sum", self.kernel_type)
+        self._count = Fold(operation.windows, Encoding(np.dtype(bool)), "sum", _FLOAT64)
         self.whole_axes = max(self._spread.whole_axes, self._count.whole_axes * operation.encoding.skips)
         self.dense_from = self._spread.dense_from
 
@@ -161,7 +159,7 @@ class _ScatterStep(_GradientStep):
     _total_type: np.dtype = _FLOAT64
 
     def __init__(self, operation: Operation, arrangement: Arrangement) -> None:
-        super().__init__(operation, needs_input=True)
+        super().__init__(operation)
         self._launch = Launcher(operation.encoding, operation.power)
         self._arrangement = arrangement
         self.whole_axes = arrangement.channel_axes
@@ -217,6 +215,7 @@ class WinnerStep(_ScatterStep):
             self._gradient_type = np.dtype("float32")
         if not any(window.shares_voxels for window in operation.windows):
             self._total_type = self.kernel_type  # One share at most, so there is nothing to round twice.
+        self._slots = slot_pitches(operation.windows, self._arrangement, operation.tie_order)
         largest_tile = max(
             math.prod(_spans(self._surroundings, (1,) * len(self.shape))) * 64, self.tile_bytes
         )
@@ -231,19 +230,11 @@ class WinnerStep(_ScatterStep):
         )
 
     def _scatter(self, source: np.ndarray, gradient: np.ndarray, totals: np.ndarray, windows: Region) -> None:
-        arrangement, tie_order = self._arrangement, self._operation.tie_order
-        own = parts(self._operation.windows, windows)
-        strip, gradient_pitches = (
-            max(_WINNER_LANES // arrangement.line.channels, 1),
-            dense_pitches(gradient.shape),
+        arrangement, own = self._arrangement, parts(self._operation.windows, windows)
+        strip = max(_WINNER_LANES // arrangement.line.channels, 1)
+        tables = tables_for(
+            arrangement, own, own, False, pitches(source), pitches(gradient), strip, self._slots
         )
-        by_priority = dense_pitches(tuple(source.shape[axis] for axis in tie_order))
-        rank_pitches = tuple(by_priority[tie_order.index(axis)] for axis in range(source.ndim))
-        tables, ranks = (
-            tables_for(arrangement, own, own, False, steps, gradient_pitches, strip)
-            for steps in (pitches(source), rank_pitches)
-        )
-        tap_rank = np.array([rank_pitches[arrangement.axis] * own[arrangement.axis].dilation])
         lanes = tables.header.strip * arrangement.line.channels
         value_bytes, index_bytes = (
             lanes * each.itemsize for each in (self._spec.reader.value_type, self._index)
@@ -255,7 +246,6 @@ class WinnerStep(_ScatterStep):
             gradient,
             item_bytes=(self._operation.encoding.dtype.itemsize, self._gradient_type.itemsize),
             dense_from=arrangement.axis,
-            extras=(*ranks.arrays[:3], tap_rank),
             twin=totals,
             buffers=(*[tables.list_bytes] * 2, value_bytes, index_bytes, index_bytes),
         )

@@ -9,9 +9,10 @@ import numpy as np
 
 from poolcli.kernels.cpu.loading import kernel_for
 from poolcli.kernels.cpu.specs import Numbers, Spec, WindowSpec
-from poolcli.kernels.cpu.tables import Arrangement, pitches, tables_for
+from poolcli.kernels.cpu.tables import Arrangement, pitches, slot_pitches, tables_for
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import Reader
+from poolcli.kernels.tiling import is_dense_from
 from poolcli.model.grid import relative, tiles
 from poolcli.model.operation import Encoding
 from poolcli.model.volume import Region, Shape, region_shape
@@ -27,20 +28,6 @@ class Described(Protocol):
     def target_shape(self) -> Shape: ...
     @property
     def addresses(self) -> tuple[int, ...]: ...
-
-
-def is_dense_from(array: np.ndarray, axis: int) -> bool:
-    """Whether a kernel can walk the axes from `axis` on as one run, and reach the others by whole elements."""
-    size = array.itemsize
-    if array.flags.c_contiguous:
-        return array.flags.aligned
-    if not array.flags.aligned or any(stride % size for stride in array.strides):
-        return False
-    for length, stride in zip(array.shape[axis:][::-1], array.strides[axis:][::-1], strict=True):
-        if length > 1 and stride != size:
-            return False
-        size *= length
-    return True
 
 
 def _same_layout(one: np.ndarray, other: np.ndarray) -> bool:
@@ -105,14 +92,22 @@ _NO_EXTRA = np.empty(0)
 
 
 class Visitor:
+    """Runs a kernel that visits one window at a time."""
+
     def __init__(
-        self, windows: tuple[Window, ...], spec: WindowSpec, launch: Launcher, count_pad: bool = False
+        self,
+        windows: tuple[Window, ...],
+        spec: WindowSpec,
+        launch: Launcher,
+        count_pad: bool = False,
+        tie_order: Shape = (),
     ) -> None:
         self._windows = windows
         self._spec = spec
         self._launch = launch
         self._count_pad = count_pad
         self.arrangement = Arrangement.of(windows, listed=True)
+        self._slots = slot_pitches(windows, self.arrangement, tie_order) if tie_order else ()
         self.room = math.prod(window.most_taps for window in windows)
 
     def table_bytes(self, tile: Shape) -> int:
@@ -139,7 +134,14 @@ class Visitor:
         assert rows is _NO_EXTRA or rows.shape == (target.size, self.room)
         windows = parts(self._windows, region)
         tables = tables_for(
-            self.arrangement, windows, windows, self._count_pad, pitches(source), pitches(target), 1
+            self.arrangement,
+            windows,
+            windows,
+            self._count_pad,
+            pitches(source),
+            pitches(target),
+            1,
+            self._slots,
         )
         self._launch(
             self._spec,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from poolcli.kernels.cache import cached
-from poolcli.kernels.cpu.specs import Spec
+from poolcli.kernels.cpu.specs import Spec, host_cpu
 
 log = logging.getLogger(__name__)
 
@@ -30,20 +30,6 @@ def kernel_for(spec: Spec) -> Kernel:
             if spec not in _kernels:
                 _kernels[spec] = _load(spec)
     return _kernels[spec]
-
-
-@functools.cache
-def host_cpu() -> tuple[str, str, str]:
-    from llvmlite import binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:
-        log.info("LLVM cannot list this processor's features, so its name stands for them.")
-        features = ""
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
 def target_machine() -> Any:
@@ -100,7 +86,7 @@ def _load(spec: Spec) -> Kernel:
     try:
         address, owner = _link(code, symbol, needed)
     except RuntimeError as error:
-        log.info("Numba runs a kernel that cannot be linked without it: %s.", error)
+        log.info("A kernel cannot be linked, so Numba runs it, more slowly: %s.", error)
         from poolcli.kernels.cpu.jit import compiler
 
         function = compiler.compile_ordinarily(spec).code

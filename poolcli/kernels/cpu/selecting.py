@@ -1,4 +1,4 @@
-"""Runs median, percentile and mode over a tile: by sorting network if windows are small, else by NumPy's sort."""
+"""Runs median, percentile and mode over a tile: in vector lanes if windows are small, else by NumPy's sort."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import math
 
 import numpy as np
 
-from poolcli.kernels.cpu.launch import Launcher, Visitor, is_dense_from
-from poolcli.kernels.cpu.specs import NAN_SEEN, NetworkSpec, WindowSpec, sorting_network
-from poolcli.kernels.cpu.tables import Arrangement, is_small, pitches, tables_for
+from poolcli.kernels.cpu.launch import Launcher, Visitor
+from poolcli.kernels.cpu.specs import NAN_SEEN, SelectSpec, WindowSpec, sorting_network
+from poolcli.kernels.cpu.tables import Arrangement, is_small, pitches, slot_pitches, tables_for
 from poolcli.kernels.scratch import scratch
+from poolcli.kernels.specs import pick_of
+from poolcli.kernels.tiling import is_dense_from
 from poolcli.model.operation import Operation
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import parts
@@ -26,18 +28,12 @@ def _network_table(size: int) -> np.ndarray:
     return np.array([(size, len(swaps)), *swaps], np.int64)
 
 
-def selector(operation: Operation, result: np.dtype) -> NetworkSelector | SortingSelector:
-    slots = _slots(operation, Arrangement.of(operation.windows))
-    return NetworkSelector(operation, result) if slots < NAN_SEEN else SortingSelector(operation)
+def selector(operation: Operation, result: np.dtype) -> LaneSelector | SortingSelector:
+    slots = math.prod(Arrangement.of(operation.windows).window_shape(operation.windows))
+    return LaneSelector(operation, result) if slots < NAN_SEEN else SortingSelector(operation)
 
 
-def _slots(operation: Operation, arrangement: Arrangement) -> int:
-    taps = [window.most_taps for window in operation.windows]
-    taps[arrangement.axis] = arrangement.line.kernel or taps[arrangement.axis]
-    return math.prod(taps)
-
-
-class NetworkSelector:
+class LaneSelector:
     dense_from = 0
 
     def __init__(self, operation: Operation, result: np.dtype) -> None:
@@ -45,25 +41,31 @@ class NetworkSelector:
         self._launch = Launcher(operation.encoding)
         self._arrangement = Arrangement.of(operation.windows)
         self.whole_axes = self._arrangement.channel_axes
-        slots, reader = _slots(operation, self._arrangement), self._launch.reader
+        slots, reader = math.prod(self._arrangement.window_shape(operation.windows)), self._launch.reader
         value_bytes = reader.value_type.itemsize
         lanes = min(max(2 ** int(math.log2(_SLOT_BYTES / (slots * value_bytes))), 64), 512)
         unrolled = slots if slots <= _MOST_UNROLLED_SLOTS else 0
-        if is_small(operation.windows):
+        is_tuned = not is_small(operation.windows)
+        if not is_tuned:
             lanes, unrolled = 64, 0
-        spec = NetworkSpec(reader, result.name, self._arrangement.line, lanes, unrolled, "rank")
-        if operation.method.name == "mode":
-            spec = spec._replace(pick="largest mode" if operation.descending else "smallest mode")
-        self._spec = spec
+        axis, _, line = self._arrangement
+        self._slot_pitches = slot_pitches(operation.windows, self._arrangement, operation.tie_order)
+        tap_slots = self._slot_pitches[axis] if line.kernel > 1 else 1
+        self._spec = spec = SelectSpec(
+            reader, result.name, line, lanes, unrolled, pick_of(operation), tap_slots, is_tuned
+        )
         self._ranks = np.array([0, *(operation.rank(count) for count in range(1, slots + 1))], np.int64)
-        self._slots = slots
+        self._network = np.array([slots, 0], np.int64) if operation.method.votes else _network_table(slots)
         self._item_bytes = operation.encoding.dtype.itemsize, result.itemsize
+        slot_bytes = slots * spec.pitch * value_bytes
+        gap_bytes = slot_bytes if operation.method.votes else 0
         self._buffers = (
-            16 * slots,
-            slots * spec.pitch * value_bytes,
-            lanes * value_bytes,
+            24 * slots,
+            slot_bytes,
+            gap_bytes,
+            3 * lanes * value_bytes,
             4 * lanes,
-            8 * lanes,
+            3 * lanes * value_bytes,
         )
 
     def scratch_bytes(self, tile: Shape) -> int:
@@ -81,12 +83,21 @@ class NetworkSelector:
         outputs = windows[axis].count
         self._launch(
             self._spec,
-            tables_for(self._arrangement, windows, windows, False, pitches(source), pitches(target), outputs),
+            tables_for(
+                self._arrangement,
+                windows,
+                windows,
+                False,
+                pitches(source),
+                pitches(target),
+                outputs,
+                self._slot_pitches,
+            ),
             source,
             target,
             item_bytes=self._item_bytes,
             dense_from=axis,
-            extras=(_network_table(self._slots), self._ranks),
+            extras=(self._network, self._ranks),
             buffers=self._buffers,
         )
 
@@ -99,12 +110,13 @@ class SortingSelector:
         launch = Launcher(operation.encoding)
         self._value_type = launch.reader.value_type
         self._gather = Visitor(operation.windows, WindowSpec(launch.reader, "gather", _COUNT.name), launch)
+        vote = WindowSpec(launch.reader, pick_of(operation), _COUNT.name)
+        self._vote = Visitor(operation.windows, vote, launch, tie_order=operation.tie_order)
         self.whole_axes = self._gather.arrangement.channel_axes
         self.table_bytes = self._gather.table_bytes
 
     def scratch_bytes(self, tile: Shape) -> int:
-        run_bytes = 18 if self._operation.method.name == "mode" else 0
-        return math.prod(tile) * (self._gather.room * (self._value_type.itemsize + run_bytes) + 48)
+        return math.prod(tile) * (self._gather.room * self._value_type.itemsize + 48)
 
     def run(self, source: np.ndarray, target: np.ndarray, region: Region) -> None:
         if not is_dense_from(source, self._gather.arrangement.axis):
@@ -112,37 +124,22 @@ class SortingSelector:
         values = scratch.array("windows", (target.size, self._gather.room), self._value_type)
         counts = scratch.array("counts", target.shape, _COUNT)
         self._gather.run_with(source, counts, region, values)
-        counts = counts.reshape(-1)
         # NumPy's stable sort of bytes is a radix sort; its other one is vectorised for wider types only.
         values.sort(kind="stable" if values.itemsize == 1 else None)
-        usable = np.maximum(counts, 1)
-        places = (
-            self._mode_places(values, usable)
-            if self._operation.method.name == "mode"
-            else self._ranks(usable)
-        )
-        picked = values[np.arange(len(values)), places]
+        if self._operation.method.votes:
+            self._vote.run_with(source, counts, region, values)
+            picked = values[:, 0].reshape(target.shape)
+        else:
+            picked = values[np.arange(len(values)), self._ranks(np.maximum(counts.ravel(), 1))].reshape(
+                target.shape
+            )
         voxels = self._operation.encoding
         if voxels.ignore is not None:
             picked[counts == 0] = voxels.fill if voxels.scaling else voxels.ignore
         if picked.dtype.kind == "f":
             picked[counts < 0] = np.nan
-        target[...] = picked.reshape(target.shape)
+        target[...] = picked
 
     def _ranks(self, counts: np.ndarray) -> np.ndarray:
         distinct, which = np.unique(counts, return_inverse=True)
         return np.array([self._operation.rank(int(count)) for count in distinct])[which]
-
-    def _mode_places(self, values: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """For each sorted row, a place inside its longest run."""
-        room = values.shape[1]
-        places = np.arange(room, dtype=np.min_scalar_type(-room))
-        starts = np.zeros(values.shape, places.dtype)
-        np.multiply(values[:, 1:] != values[:, :-1], places[1:], out=starts[:, 1:])
-        np.maximum.accumulate(starts, axis=1, out=starts)
-        lengths = np.subtract(places, starts, out=starts)
-        if counts.min() < room:
-            lengths[places >= counts[:, None]] = -1
-        if self._operation.descending:
-            return room - 1 - lengths[:, ::-1].argmax(axis=1)
-        return lengths.argmax(axis=1)

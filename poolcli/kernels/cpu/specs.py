@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from poolcli.kernels.specs import Reader
+from poolcli.kernels.specs import Pick, Reader
+from poolcli.model.operation import FoldKind
 
 SPLIT_TAPS = 5
 LONGEST_DIRECT_WINDOW = 8
@@ -16,11 +19,28 @@ _WIDEST_SHUFFLE = 8  # The longest stride, in elements, that LLVM loads by shuff
 _SPARSE_STRIDE = 32  # From here on, folding where no window starts wastes more than vectors gain.
 
 
+@functools.cache
+def host_cpu() -> tuple[str, str, str]:
+    """The triple, the name and the features of the processor, for which every kernel is compiled."""
+    from llvmlite import binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        logging.getLogger(__name__).info(
+            "LLVM cannot list this processor's features, so its name stands for them."
+        )
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
 class Reduction(NamedTuple):
     """How a fold merges values, and what it keeps meanwhile: its state."""
 
     reader: Reader
-    kind: Literal["largest", "smallest", "mean", "sum", "norm"]
+    kind: FoldKind
     lane: str
     """The type of each number in the state."""
     paired: bool = False
@@ -29,6 +49,8 @@ class Reduction(NamedTuple):
     """The narrowest type in which dividing an integer sum, then rounding, is exact."""
     power: int = 0
     """A norm's exponent if it is a small whole number, which needs no call to pow."""
+    narrows: bool = False
+    """A float result of a large integer sum is to be rounded again, to fewer digits."""
 
     @property
     def state_bytes(self) -> int:
@@ -80,14 +102,18 @@ class ScanSpec(NamedTuple):
     takes_states: bool
 
 
-class NetworkSpec(NamedTuple):
+class SelectSpec(NamedTuple):
     reader: Reader
     result: str
     line: Line
     lanes: int
     unrolled: int
-    """The number of slots, if a lane's fit in registers; else 0, and the network is read from a table."""
-    pick: Literal["rank", "smallest mode", "largest mode"]
+    """The number of slots, if a lane's fit in registers; else 0, and a sorting network is read from a table."""
+    pick: Pick
+    tap_slots: int
+    """Slots from one tap of a regular line to the next."""
+    is_tuned: bool
+    """If not, it is the kernel for all small volumes, and has as little to compile as can be."""
 
     @property
     def pitch(self) -> int:
@@ -121,7 +147,7 @@ class WindowSpec(NamedTuple):
     """A job that visits one window at a time."""
 
     reader: Reader
-    job: Literal["gather", "redo mean", "redo sum", "redo norm", "norm gradient"]
+    job: Literal["gather", "redo mean", "redo sum", "redo norm", "norm gradient"] | Pick
     result: str
 
 
@@ -130,7 +156,7 @@ class DistinctSpec(NamedTuple):
     """The unsigned type of the voxels' size."""
 
 
-Spec = FoldSpec | ScanSpec | NetworkSpec | WinnerSpec | WindowSpec | DistinctSpec
+Spec = FoldSpec | ScanSpec | SelectSpec | WinnerSpec | WindowSpec | DistinctSpec
 
 
 # The records below are what kernels find behind their table pointers. All are int64 but Numbers.
@@ -159,6 +185,10 @@ class Header(NamedTuple):
     columns: int
     strip: int
     """Outputs along the line that are worked on at once, so that the buffers stay in the first-level cache."""
+    plane_slots: int
+    """Where in a plane's record its rows' slots start. A slot is a voxel's number in its window, in tie order."""
+    row_slots: int
+    tap_slots: int
 
 
 class Entry(NamedTuple):

@@ -9,34 +9,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from poolcli.kernels.cpu.folding import Folder, Kind
-from poolcli.kernels.cpu.selecting import NetworkSelector, SortingSelector, selector
+from poolcli.kernels.cpu.folding import Fold
+from poolcli.kernels.cpu.selecting import LaneSelector, SortingSelector, selector
 from poolcli.kernels.tiling import TiledStep
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Operation, part_type
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape
-from poolcli.model.window import Sliding
-
-_SUMS: dict[str, Kind] = {"avg": "mean", "sum": "sum", "lp": "norm"}
 
 
 class PoolingStep(TiledStep):
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation)
-        self.shape = operation.pooled_shape
-        self.reaches = (operation.windows,)
-        self.runner: Folder | NetworkSelector | SortingSelector
+        self.runner: Fold | LaneSelector | SortingSelector
         if operation.method.family == "select":
             self.runner = selector(operation, self.kernel_type)
         else:
-            self.runner = Folder(
+            self.runner = Fold(
                 operation.windows,
                 operation.encoding,
-                _SUMS.get(operation.method.name) or ("largest" if operation.takes_largest else "smallest"),
+                operation.fold_kind,
                 self.kernel_type,
                 largest_divisor=operation.largest_divisor,
                 count_pad=operation.count_pad,
                 power=operation.power,
+                narrows=operation.narrows,
             )
         self.whole_axes = self.runner.whole_axes
         self.dense_from = self.runner.dense_from
@@ -51,12 +47,8 @@ class PoolingStep(TiledStep):
         return self.runner.table_bytes(tile)
 
 
-def _part_type(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"f{dtype.itemsize // 2}").newbyteorder(dtype.byteorder)
-
-
 def _as_pairs(array: np.ndarray) -> np.ndarray:
-    return array[..., None].view(_part_type(array.dtype))
+    return array[..., None].view(part_type(array.dtype))
 
 
 class ComplexStep(Step):
@@ -65,16 +57,8 @@ class ComplexStep(Step):
     def __init__(self, operation: Operation) -> None:
         self._voxels = voxels = operation.encoding
         self._prepares = bool(voxels.scaling) or voxels.omit_nan
-        self._pairs = PoolingStep(
-            replace(
-                operation,
-                windows=(*operation.windows, Sliding.identity(2)),
-                encoding=Encoding(
-                    _part_type(voxels.value_type if self._prepares else voxels.dtype), None, voxels.omit_nan
-                ),
-                result_type=_part_type(operation.result_type),
-            )
-        )
+        prepared = Encoding(voxels.value_type if self._prepares else voxels.dtype, None, voxels.omit_nan)
+        self._pairs = PoolingStep(replace(operation, encoding=prepared).as_pairs())
         self.shape = operation.pooled_shape
         self.dtype = operation.result_type
         self.reaches = (operation.windows,)
@@ -103,6 +87,7 @@ class ComplexStep(Step):
 
 @functools.lru_cache(maxsize=32)
 def make_step(operation: Operation) -> Step:
+    """The CPU supports every operation."""
     if operation.upstream is None:
         return ComplexStep(operation) if operation.encoding.dtype.kind == "c" else PoolingStep(operation)
     from poolcli.kernels.cpu import gradients

@@ -16,6 +16,7 @@ import numpy as np
 
 from poolcli.kernels.cpu.specs import PLANE_FIELDS, Entry, Header, Line
 from poolcli.kernels.scratch import address_of
+from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.volume import Shape
 from poolcli.model.window import Sliding, Window
 
@@ -73,6 +74,13 @@ class Arrangement(NamedTuple):
     def outer_axes(self, ndim: int) -> list[int]:
         return [axis for axis in range(ndim - self.channel_axes) if axis != self.axis]
 
+    def window_shape(self, windows: Sequence[Window]) -> Shape:
+        """The most taps along each axis, with those that a regular line has in its padding."""
+        return tuple(
+            self.line.kernel or window.most_taps if axis == self.axis else window.most_taps
+            for axis, window in enumerate(windows)
+        )
+
     def table_bytes(self, windows: Sequence[Window], tile: Shape) -> int:
         """About how large the tables and the list of rows are for a tile of outputs."""
         *plane_axes, row_axis = self.outer_axes(len(tile)) or [self.axis]
@@ -100,8 +108,12 @@ def pitches(array: np.ndarray) -> Shape:
     return tuple(stride // array.itemsize for stride in array.strides)
 
 
-def dense_pitches(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def slot_pitches(windows: Sequence[Window], arrangement: Arrangement, tie_order: Sequence[int]) -> Shape:
+    """For each axis, the slots from one of a window's voxels to the next. With no tie order, storage's is used."""
+    order = list(tie_order or range(len(windows)))
+    taps = arrangement.window_shape(windows)
+    in_order = dense_pitches([taps[axis] for axis in order])
+    return tuple(in_order[order.index(axis)] for axis in range(len(windows)))
 
 
 def entries(window: Window, counted: Window, count_pad: bool) -> np.ndarray:
@@ -172,7 +184,10 @@ def tables_for(
     source_pitches: Shape,
     target_pitches: Shape,
     strip: int,
+    slots: Shape = (),
 ) -> Tables:
+    """With `slots`, as slot_pitches gives them, the tables also say which slot each voxel has."""
+
     def axis_record(axis: int) -> tuple[np.ndarray, int, int, int]:
         listed = entries(windows[axis], counted[axis], count_pad)
         return listed, windows[axis].dilation, source_pitches[axis], target_pitches[axis]
@@ -185,6 +200,15 @@ def tables_for(
     )
     rows[:, 1] *= row_pitch
     planes = _planes(outer)
+    plane_slots, row_slots = planes.shape[1], 0
+    if slots and (axes := arrangement.outer_axes(len(windows))):
+        from_zero = [
+            (each[0] * [1, 0, 1, 1, 1], 1, slots[axis], 0)
+            for each, axis in zip(outer, axes[:-1], strict=True)
+        ]
+        planes, row_slots = np.hstack([planes, _planes(from_zero)[:, PLANE_FIELDS:]]), slots[axes[-1]]
+    elif slots:
+        planes = np.pad(planes, [(0, 0), (0, 1)])
     along, line = windows[arrangement.axis], arrangement.line
     if line.kernel:
         columns, line_voxels = _edge_columns(counted[arrangement.axis], count_pad)
@@ -211,11 +235,14 @@ def tables_for(
         channels=line.channels,
         columns=len(columns),
         strip=min(strip, along.count),
+        plane_slots=plane_slots,
+        row_slots=row_slots,
+        tap_slots=slots[arrangement.axis] if slots else 0,
     )
     arrays = tuple(np.ascontiguousarray(table, np.int64) for table in (header, planes, rows, columns))
     return Tables(
         header,
-        list_bytes=16 * (planes.shape[1] - PLANE_FIELDS) * max(int(rows[:, 2].max()), 1),
+        list_bytes=16 * (plane_slots - PLANE_FIELDS) * max(int(rows[:, 2].max()), 1),
         source_shape=tuple(window.length for window in windows),
         target_shape=tuple(window.count for window in windows),
         arrays=arrays,

@@ -1,1 +1,1 @@
-"""The CUDA kernel provider. Only `jit` and the simulator import Numba, and `jit` only to compile."""
+"""The GPU's kernels. Only `jit` imports Numba, and only to compile."""

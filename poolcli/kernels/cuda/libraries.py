@@ -12,7 +12,7 @@ import numpy as np
 
 from poolcli.errors import DataError, ResourceError, UsageError
 from poolcli.kernels.cuda.gpu import open_gpu
-from poolcli.kernels.cuda.program import dense_pitches
+from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.volume import Shape
 
 _DEFAULT_STREAM = 1

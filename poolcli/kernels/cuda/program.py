@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from poolcli.errors import DataError
 from poolcli.kernels.cuda.specs import (
     MOST_UNROLLED_TAPS,
     Arguments,
@@ -27,7 +26,8 @@ from poolcli.kernels.cuda.specs import (
     Pattern,
     SelectJob,
 )
-from poolcli.model.conversion import convert_into
+from poolcli.kernels.tiling import dense_pitches
+from poolcli.model.conversion import convert_into, sum_overflow
 from poolcli.model.volume import Shape
 from poolcli.model.window import Adaptive, PoolingWindow, Sliding
 
@@ -227,10 +227,6 @@ def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def dense_pitches(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 class Program:
     def __init__(self, count_pad: bool) -> None:
         self.launches: list[Launch] = []
@@ -251,7 +247,7 @@ class Program:
     def raise_trouble(self, trouble: np.ndarray) -> None:
         """`trouble` is the start of the workspace after a run, as bytes."""
         if trouble[:8].any():
-            raise DataError("a sum overflows 64 bits. Use --dtype float64, or avg.")
+            raise sum_overflow()
         if self.conversion and trouble[8:].any():
             exact, wanted = self.conversion
             convert_into(np.empty(1, wanted), trouble[8:].view(exact)[:1])

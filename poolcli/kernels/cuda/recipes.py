@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from poolcli.errors import DataError
+from poolcli.kernels import tiling
 from poolcli.kernels.cuda.program import (
     Along,
     Buffer,
@@ -17,7 +17,6 @@ from poolcli.kernels.cuda.program import (
     Program,
     View,
     aligned,
-    dense_pitches,
     fixed_weight,
     gather_at_once,
     holding,
@@ -36,12 +35,13 @@ from poolcli.kernels.cuda.specs import (
     SlabWinningsJob,
     WinningsJob,
 )
-from poolcli.kernels.specs import Reader
+from poolcli.kernels.specs import Reader, pick_of
+from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.conversion import integer_range, kernel_result_type
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Operation, part_type
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Region, Shape, region_shape
-from poolcli.model.window import PoolingWindow, Reach, Sliding, input_region, parts
+from poolcli.model.window import input_region, parts
 
 # Up to this power, no float32 or integer overflows or underflows float64.
 _HIGHEST_SAFE_POWER = 6
@@ -58,13 +58,13 @@ class Recipe:
             voxels.dtype.newbyteorder("=") for voxels in (operation.encoding, operation.upstream) if voxels
         ]
         self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
-        self.reaches = _reaches(operation)
+        self.reaches = operation.reaches
         self._is_complex = operation.encoding.dtype.kind == "c"
-        self._operation = operation = _as_pairs(operation) if self._is_complex else operation
+        self._operation = operation = operation.as_pairs() if self._is_complex else operation
         self._reader = _reader(operation.encoding)._replace(is_complex=self._is_complex)
         self._numbers = _numbers(operation.encoding)
         self._exact = kernel_result_type(operation)
-        _refuse_too_large(operation)
+        _refuse_unsupported(operation)
 
     def program(self, region: Region, inputs: Sequence[View], out: View) -> Program:
         """`inputs` are X and, for a gradient, DZDY. Each starts at the corner of its reach."""
@@ -81,7 +81,7 @@ class Recipe:
         if target is not out:
             program.conversion = (self._exact, wanted)
             if to_complex := wanted.kind == "c":
-                wanted, out = _part_type(wanted), out._replace(pitches=_paired(out).pitches[:-1])
+                wanted, out = part_type(wanted), out._replace(pitches=_paired(out).pitches[:-1])
             job = ConvertJob(self._exact.name, wanted.name, to_complex)
             program.add(job, [Along.identity(length) for length in shape], Operands(target, out))
         return program
@@ -238,15 +238,8 @@ class Recipe:
         program.add(last, holders, gathered._replace(own=ranks, own_origin=ranks.moved(skipped, 1).start))
 
 
-def _reaches(operation: Operation) -> tuple[tuple[Reach, ...] | None, ...]:
-    if not operation.upstream:
-        return (operation.windows,)
-    needs_input = operation.method.gradient != "spread" or operation.encoding.skips
-    surroundings = tuple(Surroundings(window) for window in operation.windows)
-    return surroundings if needs_input else None, tuple(transposed(window) for window in operation.windows)
-
-
-def _refuse_too_large(operation: Operation) -> None:
+def _refuse_unsupported(operation: Operation) -> None:
+    """The GPU supports every operation but these."""
     name, voxels = operation.method.name, operation.most_voxels
     if operation.method.family == "select" and voxels > MOST_UNROLLED_TAPS:
         raise DataError(
@@ -254,7 +247,7 @@ def _refuse_too_large(operation: Operation) -> None:
             "Use --device cpu."
         )
     is_wide = operation.encoding.value_type.kind in "iu" and operation.encoding.dtype.itemsize >= 4
-    if name in ("avg", "sum") and operation.largest_divisor >= (2**31 if is_wide else 2**62):
+    if operation.fold_kind in ("mean", "sum") and operation.largest_divisor >= (2**31 if is_wide else 2**62):
         raise DataError(
             f"on cuda, {name} cannot add {operation.largest_divisor} voxels of this type exactly. "
             "Use --device cpu."
@@ -265,23 +258,12 @@ def _corner(inner: Region, outer: Region) -> list[int]:
     return [part.start - base.start for part, base in zip(inner, outer, strict=True)]
 
 
-def _part_type(dtype: np.dtype) -> np.dtype:
-    return np.dtype(f"f{dtype.itemsize // 2}")
-
-
-def _as_pairs(operation: Operation) -> Operation:
-    """Complex voxels as two channels of floats."""
-    windows: tuple[PoolingWindow, ...] = (*operation.windows, Sliding.identity(2))
-    voxels = replace(operation.encoding, dtype=_part_type(operation.encoding.dtype))
-    return replace(operation, windows=windows, encoding=voxels, result_type=_part_type(operation.result_type))
-
-
 def _paired(view: View) -> View:
     return view._replace(pitches=(*(2 * pitch for pitch in view.pitches), 1))
 
 
 def _reader(voxels: Encoding) -> Reader:
-    return Reader(voxels.dtype.name, bool(voxels.scaling), voxels.omit_nan, voxels.ignore is not None)
+    return Reader.of(voxels)._replace(swapped=False)  # Bytes are put in order on their way to the GPU.
 
 
 def _numbers(voxels: Encoding) -> Numbers:
@@ -292,11 +274,13 @@ def _numbers(voxels: Encoding) -> Numbers:
 
 
 def _selection(operation: Operation, reader: Reader, result: str) -> SelectJob:
-    counts = range(1, operation.most_voxels + 1)
-    if operation.method.name != "mode":
-        return SelectJob(reader, result, "rank", tuple(operation.rank(count) for count in counts))
-    pick: Any = "largest mode" if operation.descending else "smallest mode"
-    return SelectJob(reader, result, pick, (0,) * len(counts))
+    ranks = tuple(operation.rank(count) for count in range(1, operation.most_voxels + 1))
+    taps, order = (
+        [window.most_taps for window in operation.windows],
+        operation.tie_order or range(len(operation.windows)),
+    )
+    slots = np.arange(len(ranks)).reshape([taps[axis] for axis in order]).transpose(np.argsort(order))
+    return SelectJob(reader, result, pick_of(operation), ranks, tuple(slots.ravel().tolist()))
 
 
 def _powers_are_safe(reader: Reader, power: float) -> bool:
@@ -319,8 +303,10 @@ def _reduction(operation: Operation, reader: Reader, result: np.dtype) -> Reduct
         )
     largest = (integer_range(values)[1] + 1) * operation.largest_divisor
     if largest >= 2**63:
-        return Reduction("wide sum", reader, "int64")
-    return Reduction("integer sum", reader, "int32" if largest < 2**31 else "int64")
+        return Reduction("wide sum", reader, "int64", narrows=operation.narrows)
+    return Reduction(
+        "integer sum", reader, "int32" if largest < 2**31 else "int64", narrows=operation.narrows
+    )
 
 
 _SHORT_ROW = 256
@@ -364,12 +350,8 @@ def largest_piece(recipe: Recipe, block: Shape, fits: Callable[[Shape], bool]) -
 def halved(recipe: Recipe, piece: Shape) -> Shape:
     """Cut where that repeats the least input and keeps rows long."""
 
-    def inputs_per_output(axis: int, outputs: int) -> float:
-        return max(reaches[axis].span(outputs) for reaches in recipe.reaches if reaches) / outputs
+    def reach(axis: int, outputs: int) -> int:
+        return max(reaches[axis].span(outputs) for reaches in recipe.reaches if reaches)
 
-    def waste(axis: int) -> float:
-        repeated = inputs_per_output(axis, -(-piece[axis] // 2)) / inputs_per_output(axis, piece[axis])
-        return max(repeated, 1) + (math.prod(piece[axis:]) < 2 * _SHORT_ROW) / 2 + axis / 20
-
-    axis = min((axis for axis, size in enumerate(piece) if size > 1), key=waste)
-    return (*piece[:axis], -(-piece[axis] // 2), *piece[axis + 1 :])
+    penalties = [(math.prod(piece[axis:]) < 2 * _SHORT_ROW) / 2 + axis / 20 for axis in range(len(piece))]
+    return tiling.halved(piece, reach, penalties) or piece

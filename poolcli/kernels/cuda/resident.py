@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from poolcli.kernels.cuda.gpu import Gpu
-from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, View, dense_pitches
+from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, View
 from poolcli.kernels.cuda.recipes import Recipe, largest_piece, workspace_bytes
+from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.grid import tiles
 from poolcli.model.operation import Operation
 from poolcli.model.volume import Region

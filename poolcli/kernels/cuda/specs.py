@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from poolcli.kernels.specs import Reader
+from poolcli.kernels.specs import Pick, Reader
 
 THREADS_PER_BLOCK = 256
 MOST_UNROLLED_TAPS = 64
@@ -27,6 +27,8 @@ class Reduction(NamedTuple):
     """A float sum keeps its rounding error."""
     headroom: bool = False
     """A float sum keeps a scaled-down twin, for when it overflows on the way."""
+    narrows: bool = False
+    """A float result of an integer sum is to be rounded again, to fewer digits."""
 
     @property
     def tallies(self) -> bool:
@@ -53,9 +55,11 @@ class FoldJob(NamedTuple):
 class SelectJob(NamedTuple):
     reader: Reader
     result: str
-    pick: Literal["rank", "smallest mode", "largest mode"]
+    pick: Pick
     ranks: tuple[int, ...]
     """The sorted place of the result among 1, 2, ... values, up to the most in a window."""
+    slots: tuple[int, ...]
+    """For each voxel of a window as it is visited, its place in tie order."""
 
 
 class WinningsJob(NamedTuple):

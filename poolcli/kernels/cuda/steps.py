@@ -23,11 +23,11 @@ from poolcli.kernels.cuda.recipes import (
     transfer_bytes,
     workspace_bytes,
 )
+from poolcli.kernels.tiling import tile_inputs
 from poolcli.model.grid import relative, tiles
 from poolcli.model.operation import Operation
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape, region_shape
-from poolcli.model.window import input_region
 
 PAIRS = 4
 """So many threads may use the GPU at once, which is enough to fill the bus."""
@@ -207,14 +207,11 @@ class CudaStep(Step):
         return found
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
-        needed = [(Buffer(number), reaches) for number, reaches in enumerate(self.reaches) if reaches]
+        needed = [Buffer(number) for number, reaches in enumerate(self.reaches) if reaches]
         block = region_shape(region)
         with two_channels(self._gpu) as channels:
             if block not in self._pieces:
                 self._pieces[block] = self._piece(block)
             for piece, channel in zip(tiles(region, self._pieces[block]), itertools.cycle(channels)):
-                views = {
-                    buffer: array[relative(input_region(reaches, piece), input_region(reaches, region))]
-                    for array, (buffer, reaches) in zip(inputs, needed, strict=True)
-                }
+                views = dict(zip(needed, tile_inputs(self, inputs, region, piece), strict=True))
                 channel.send(*self._program(piece), views, out[relative(piece, region)])

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from numba.cuda import dispatcher
 
-from poolcli.kernels.cuda import cache
-from poolcli.kernels.cuda.driver import _words
+from poolcli.kernels.cuda.gpu import _words, machine_code
 from poolcli.kernels.cuda.jit import compiler
 from poolcli.kernels.cuda.recipes import Recipe, dense_program
 from poolcli.model.volume import Scaling, Volume
@@ -33,7 +32,11 @@ FORWARD = [
     ("lp", "i2", {"factor": 2, "power": 1.5, "dtype": "float16"}),
     ("lp", "f8", {"factor": 2}),
     ("median", "f4", {**PADDED, **SKIPPING}),
-    ("mode", "u8", {"factor": 4}),
+    ("mode", "u8", {"factor": 4, "ties": "smallest"}),
+    ("mode", "f4", {"factor": 2, "shape": (9, 9, 9), "tie_order": "f", **SKIPPING}),
+    ("mode", "u4", {"factor": 4, "shape": (8, 8, 8)}),
+    ("avg", "i8", {"factor": 3, "dtype": "float32"}),
+    ("avg", "?", {"factor": 3}),
 ]
 BACKWARD = [
     ("avg", "f4", {"size": 7, "shape": (20,), **SKIPPING}),
@@ -70,6 +73,7 @@ def test_kernels_compile(method, stored, options):
         ptx = compiler.compile_ptx(launch.spec, HOPPER)
         assert ".target sm_90" in ptx
         assert not re.search(r"\b(atom|red)\.", ptx)
+        assert method != "mode" or "ld.local" not in ptx
         parameters = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1])
         assert parameters == ["64"] * (len(launch.pointers) + len(list(_words(launch.arguments))))
         assert compiler.assemble(ptx, HOPPER).startswith(b"\x7fELF")
@@ -79,10 +83,12 @@ def test_machine_code_is_cached_and_checked(tmp_path, monkeypatch):
     monkeypatch.setenv("POOLCLI_CACHE_DIR", str(tmp_path))
     spec, compiled, assemble = launches("max", "u1", factor=2)[0].spec, [], compiler.assemble
     monkeypatch.setattr(compiler, "assemble", lambda *given: compiled.append(1) or assemble(*given))
-    name, code = cache.machine_code(spec, HOPPER)
+    name, code = machine_code(spec, HOPPER)
     assert name in code
-    assert (cache.machine_code(spec, HOPPER), len(compiled)) == ((name, code), 1)
+    assert (machine_code(spec, HOPPER), len(compiled)) == ([name, code], 1)
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    cache.machine_code(spec, HOPPER)
-    assert len(compiled) == 2
+    machine_code(spec, HOPPER)
+    entry.chmod(0o664)
+    machine_code(spec, HOPPER)
+    assert len(compiled) == 3

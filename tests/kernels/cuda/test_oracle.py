@@ -9,16 +9,16 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import poolcli
-from poolcli.kernels.cuda.gpu import is_simulated
 from tests import oracle
+from tests.kernels.cuda.support import IS_SIMULATED
 from tests.kernels.test_properties import GRADIENTS, METHODS, check_backward, check_forward
 from tests.strategies import Case, cases, rules, voxels
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
 
 # The simulator is slow for each voxel, and a GPU for each new kernel.
-MOST_WORK = 1500 if is_simulated() else 20_000
-fewer = settings(max_examples=settings().max_examples * (3 if is_simulated() else 1) // 4)
+MOST_WORK = 1500 if IS_SIMULATED else 20_000
+fewer = settings(max_examples=settings().max_examples * (3 if IS_SIMULATED else 1) // 4)
 
 
 @pytest.mark.parametrize("method", METHODS)

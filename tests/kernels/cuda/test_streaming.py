@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.kernels.cuda import channels, program, provider
+from poolcli.kernels.cuda import program, steps
 from poolcli.kernels.cuda.gpu import open_gpu
 from tests import oracle
-from tests.kernels.cuda.support import needs_gpu, python
+from tests.kernels.cuda.support import COMMAND, needs_gpu, python
 from tests.strategies import voxels
 
 WINDOWS = [
@@ -33,8 +33,8 @@ def both_ways(x, method, window, **settings):
 def test_values_do_not_depend_on_the_pieces(monkeypatch, method, window):
     x = voxels((17, 19), "f8", 0, "ties" if method == "max" else "tame")
     whole = both_ways(x, method, window, threads=1)
-    monkeypatch.setattr(provider, "PIECE_BYTES", 1024)
-    monkeypatch.setattr(provider, "_LEAST_WINDOWS", 1)
+    monkeypatch.setattr(steps, "PIECE_BYTES", 1024)
+    monkeypatch.setattr(steps, "_LEAST_WINDOWS", 1)
     assert both_ways(x, method, window, threads=3) == whole
 
 
@@ -47,9 +47,9 @@ def test_64_bit_indices_give_the_same_values(monkeypatch, method):
 
 
 def test_a_block_that_fits_whole_still_uses_two_streams(monkeypatch):
-    x, used, send = voxels((16, 16), "i4", 0, "tame"), [], channels.Channel.send
-    monkeypatch.setattr(channels.Channel, "send", lambda *given: used.append(given[0]) or send(*given))
-    monkeypatch.setattr(provider, "_LEAST_HALVED_BYTES", x.nbytes)
+    x, used, send = voxels((16, 16), "i4", 0, "tame"), [], steps.Channel.send
+    monkeypatch.setattr(steps.Channel, "send", lambda *given: used.append(given[0]) or send(*given))
+    monkeypatch.setattr(steps, "_LEAST_HALVED_BYTES", x.nbytes)
     result = poolcli.pool(x, "max", factor=2, device="cuda", threads=1)
     np.testing.assert_array_equal(result, x.reshape(8, 2, 8, 2).max((1, 3)))
     assert len(set(used)) == len(used) == 2
@@ -75,7 +75,7 @@ def test_the_command(tmp_path, flags, device):
     x = voxels((5, 8, 7), ">i2", 0)
     np.save(tmp_path / "in.npy", x)
     arguments = ["avg", "--factor", "2", "--json", *flags, tmp_path / "in.npy", tmp_path / "out.npy"]
-    done = python("-m", "poolcli", *arguments, POOLCLI_DEVICE=device)
+    done = python("-m", COMMAND, *arguments, POOLCLI_DEVICE=device)
     assert (done.returncode, done.stderr) == (0, "")
     assert json.loads(done.stdout)["device"] == "cuda"
     expected = oracle.pool(x, oracle.by_factor(x.shape, (2, 2, 2)), "avg")

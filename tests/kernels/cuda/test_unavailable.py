@@ -5,7 +5,7 @@ import pytest
 
 from tests.kernels.cuda.support import python
 
-NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "NUMBA_ENABLE_CUDASIM": "0"}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @pytest.mark.parametrize(("flags", "device"), [(["--device", "cuda"], ""), ([], "cuda")])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,14 +11,13 @@ from llvmlite import binding as llvm
 from numba import types
 
 from poolcli.errors import ResourceError
-from poolcli.kernels.cpu.jit import distinct, fold, network, scan, windowwise, winner
-from poolcli.kernels.cpu.jit.lowering import Lowering
+from poolcli.kernels.cpu.jit import distinct, fold, scan, selecting, windowwise, winner
 from poolcli.kernels.cpu.jit.tools import Built
 from poolcli.kernels.cpu.specs import (
     DistinctSpec,
     FoldSpec,
-    NetworkSpec,
     ScanSpec,
+    SelectSpec,
     Spec,
     WindowSpec,
     WinnerSpec,
@@ -26,7 +26,7 @@ from poolcli.kernels.cpu.specs import (
 _BUILDERS: dict[type, Callable[[Any], Built]] = {
     FoldSpec: fold.build,
     ScanSpec: scan.build,
-    NetworkSpec: network.build,
+    SelectSpec: selecting.build,
     WinnerSpec: winner.build,
     WindowSpec: windowwise.build,
     DistinctSpec: distinct.build,
@@ -39,22 +39,23 @@ class Compiled(NamedTuple):
     arguments: int
 
 
-def compile_ordinarily(spec: Spec, **options: Any) -> Compiled:
-    """Its code is a numba.cfunc."""
+def compile_ordinarily(spec: Spec) -> Compiled:
+    """Its code is a numba.cfunc, whose inner loops are not yet optimised."""
     if numba.config.DISABLE_JIT:
         raise ResourceError(
             "A kernel must be compiled, and NUMBA_DISABLE_JIT forbids that. Unset it for one run."
         )
     function, pointees = _BUILDERS[type(spec)](spec)
     signature = types.int64(*(types.CPointer(pointee) for pointee in pointees))
-    compiled = numba.cfunc(signature, error_model="numpy", _nrt=False, **options)(function)
+    compiled = numba.cfunc(signature, error_model="numpy")(function)
     return Compiled(compiled, compiled.native_name, len(pointees))
 
 
 def compile_standalone(spec: Spec, machine: Any) -> Compiled:
     """Its code is an LLVM module for `machine` to emit."""
-    lowered = compile_ordinarily(spec, pipeline_class=Lowering)
-    module = llvm.parse_assembly(lowered.code.inspect_llvm())
+    lowered = compile_ordinarily(spec)
+    held_back = r"(?m)^(attributes #.*)\bnoinline (.*)\boptnone "  # By tools.restrict.
+    module = llvm.parse_assembly(re.sub(held_back, r"\1alwaysinline \2", lowered.code.inspect_llvm()))
     # Once the rest is internal, LLVM sees that a kernel never fails, and drops the code that reports it.
     for function in module.functions:
         if not function.is_declaration and function.name != lowered.symbol:

@@ -13,7 +13,7 @@ from numba import types
 
 from poolcli.kernels.cpu.jit.monoids import Monoid, monoid, unchanged
 from poolcli.kernels.cpu.jit.rows import leading_arguments, list_prefetches, list_rows, prefetcher
-from poolcli.kernels.cpu.jit.tools import Built, Helper, Pointer, copy, helper, shifted
+from poolcli.kernels.cpu.jit.tools import Built, Helper, Pointer, copy, helper, restrict, shifted
 from poolcli.kernels.cpu.jit.voxels import reading, storage
 from poolcli.kernels.cpu.specs import LONGEST_DIRECT_WINDOW, SPLIT_TAPS, FoldSpec, Line
 
@@ -37,6 +37,7 @@ def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
         line: Pointer, source: Pointer, offsets: Pointer, rows: int, turns: int, width: int,
         is_first: bool, settings: Any,
     ) -> None:  # fmt: skip
+        restrict()
         for number in range((width + chunk - 1) // chunk):
             start = number * chunk
             for row in range(group):
@@ -52,6 +53,7 @@ def _row_merger(rule: Monoid, spec: FoldSpec) -> Helper:
     def merge_rows(
         line: Pointer, source: Pointer, offsets: Pointer, rows: int, turns: int, width: int, settings: Any
     ) -> None:
+        restrict()
         done = 0  # Below, a bare True or False would make Numba compile merge_group once for each.
         if rows < group:
             for at in range(width):
@@ -78,6 +80,7 @@ def _finisher(rule: Monoid, spec: FoldSpec) -> Helper:
     def finish_line(
         target: Pointer, folded: Pointer, width: int, real: int, weight: int, settings: Any
     ) -> bool:
+        restrict()
         trouble = False
         if keeps_states:
             for at in range(width):
@@ -103,7 +106,7 @@ def build(spec: FoldSpec) -> Built:
     decode, merge, identity, finish = read.decode, rule.merge, rule.identity, rule.finish
     troubled, keeps_states = rule.troubled, spec.result is None
     merge_rows = _row_merger(rule, spec)
-    fold_line, finish_line = line_folder(merge, spec.line), _finisher(rule, spec)
+    fold_line, finish_line = _line_fold(merge, spec.line), _finisher(rule, spec)
     kernel, stride, _, channels = spec.line
     extent, group, chunk = spec.line.extent, np.int64(spec.group), np.int64(_chunk(spec))
     source_step, target_step = spec.source_step * channels, spec.target_step * channels
@@ -194,6 +197,7 @@ def _direct(merge: Helper, line: Line, *, adds: bool = False) -> Helper:
 
     @helper
     def fold(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
+        restrict()
         for output in range(count):
             for channel in range(channels):
                 first = output * stride * channels + channel
@@ -217,6 +221,7 @@ def _sliding(merge: Helper, kernel: int, step: int) -> Helper:
 
     @helper
     def fold(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
+        restrict()
         needed = count + (pieces - 1) * SPLIT_TAPS * step
         deeper = shifted(spare, needed)
         fold_pieces(spare, states, deeper, needed)
@@ -234,6 +239,7 @@ def _everywhere(merge: Helper, line: Line) -> Helper:
 
     @helper
     def fold(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
+        restrict()
         if is_strided:
             needed = ((count - 1) * stride + 1) * channels
             slide(spare, states, shifted(spare, needed), needed)
@@ -256,6 +262,7 @@ def _by_cells(merge: Helper, line: Line) -> Helper:
 
     @helper
     def fold_cells(wholes: Pointer, starts: Pointer, states: Pointer, count: int) -> None:
+        restrict()
         for cell in range(count):
             for channel in range(channels):
                 state = start = states[cell * stride * channels + channel]
@@ -269,6 +276,7 @@ def _by_cells(merge: Helper, line: Line) -> Helper:
 
     @helper
     def fold(folded: Pointer, states: Pointer, spare: Pointer, count: int) -> None:
+        restrict()
         size = (count + cells) * channels
         starts = shifted(spare, size) if has_cells else folded
         fold_cells(spare, starts, states, count + cells - (not has_rest))
@@ -280,5 +288,6 @@ def _by_cells(merge: Helper, line: Line) -> Helper:
     return fold
 
 
-def line_folder(merge: Helper, line: Line) -> Helper:
+def _line_fold(merge: Helper, line: Line) -> Helper:
+    """`fold(folded, states, spare, count)`, in whichever form the window lets LLVM vectorise."""
     return {"direct": _direct, "cells": _by_cells, "everywhere": _everywhere}[line.form](merge, line)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
+from poolcli.kernels import arithmetic
 from poolcli.kernels.cpu.jit.tools import Helper, either, helper, rounded, scalar
 from poolcli.kernels.cpu.jit.voxels import Reading, encoder
 from poolcli.kernels.cpu.specs import Reduction
@@ -20,8 +21,10 @@ float64, int64, uint64 = types.float64, types.int64, types.uint64
 
 # Below this, a power has lost digits to underflow.
 _SMALLEST_SAFE_POWER = 1e-280
-# What an ignored voxel adds to a float count: visible beside 0, and lost to rounding beside any whole number.
-_TRACE = 2.0**-120
+
+_add_pairs, _add_compensated = helper(arithmetic.add_pairs), helper(arithmetic.add_compensated)
+_halves, _carried = helper(arithmetic.halves), helper(arithmetic.carried)
+_whole_quotient, _float_quotient = helper(arithmetic.whole_quotient), helper(arithmetic.float_quotient)
 
 
 class Monoid(NamedTuple):
@@ -41,18 +44,6 @@ class Monoid(NamedTuple):
 @helper
 def _never(state: Any) -> bool:
     return False
-
-
-@helper
-def _add_pairs(left: Any, right: Any) -> Any:
-    return left[0] + right[0], left[1] + right[1]
-
-
-@helper
-def _add_compensated(left: Any, right: Any) -> Any:
-    total = left[0] + right[0]
-    part = total - left[0]
-    return total, left[1] + right[1] + ((left[0] - (total - part)) + (right[0] - part))
 
 
 def _extreme(reduction: Reduction, read: Reading, result: str) -> Monoid:
@@ -77,6 +68,8 @@ def _integer_sum(reduction: Reduction, read: Reading, result: str, shift: int) -
     value, encode, lane = read.value, encoder(result), scalar(reduction.lane)
     divides, to_float = reduction.kind == "mean", np.dtype(result).kind == "f"
     quotient, by_float = scalar(reduction.quotient), reduction.quotient != "int64"
+    narrows = reduction.narrows
+    is_long = to_float and not by_float
     under_half = 2**shift // 2 - 1
 
     @helper
@@ -89,6 +82,8 @@ def _integer_sum(reduction: Reduction, read: Reading, result: str, shift: int) -
 
     @helper
     def finish(state: Any, real: int, weight: Any, settings: Any) -> Any:
+        if is_long:
+            return encode(_float_quotient(_halves(int64(state)), int64(weight if divides else 1), narrows))
         if not divides:
             return encode(state)
         if to_float:
@@ -111,27 +106,18 @@ def _wide_integer_sum(reduction: Reduction, read: Reading, result: str, shift: i
     value, encode = read.value, encoder(result)
     divides, to_float = reduction.kind == "mean", np.dtype(result).kind == "f"
     lowest, limit = (0, 2**32) if np.dtype(result).kind == "u" else (-(2**31), 2**31)
-    rounding_mask = 2**shift - 1
+    rounding_mask, narrows = 2**shift - 1, reduction.narrows
 
     @helper
     def lift(raw: Any, settings: Any) -> Any:
-        voxel = value(raw, settings)
-        return int64(voxel >> 32), int64(voxel) & 0xFFFFFFFF
-
-    @helper
-    def carried(state: Any) -> Any:
-        return state[0] + (state[1] >> 32), state[1] & 0xFFFFFFFF
+        return _halves(value(raw, settings))
 
     @helper
     def finish(state: Any, real: int, weight: int, settings: Any) -> Any:
-        high, low = carried(state)
+        wide = _carried(state)
         if to_float:
-            return encode((float64(high) * 2.0**32 + float64(low)) / (weight if divides else 1))
-        if not divides:
-            return encode((high << 32) + low)
-        upper, rest = divmod(high, weight)
-        lower, rest = divmod((rest << 32) + low, weight)
-        return encode((upper << 32) + lower + (2 * rest + (lower & 1) > weight))
+            return encode(_float_quotient(wide, int64(weight if divides else 1), narrows))
+        return encode(_whole_quotient(wide, weight) if divides else (wide[0] << 32) + wide[1])
 
     @helper
     def finish_full(state: Any) -> Any:
@@ -140,7 +126,7 @@ def _wide_integer_sum(reduction: Reduction, read: Reading, result: str, shift: i
 
     @helper
     def overflowed(state: Any) -> bool:
-        high = carried(state)[0]
+        high = _carried(state)[0]
         return (high < lowest) | (high >= limit)
 
     troubled = _never if divides or to_float else overflowed
@@ -211,7 +197,7 @@ def _skipping(inner: Monoid, reduction: Reduction, read: Reading, result: str) -
     inner_identity, inner_lift, inner_merge = inner.identity, inner.lift, inner.merge
     inner_finish, inner_troubled = inner.finish, inner.troubled
     zero, one = lane_type.type(0), lane_type.type(1)
-    trace = lane_type.type(_TRACE if omits_nan else 0)
+    trace = lane_type.type(arithmetic.TRACE if omits_nan else 0)
     # An extreme's count has the voxels' own type, where adding could wrap; it only needs "any".
     any_only = lane_type.kind != "f" and reduction.kind in ("largest", "smallest")
 

@@ -42,6 +42,17 @@ def list_rows(
 
 
 @helper
+def list_slots(
+    slots: Pointer, count: int, head: Any, planes: Pointer, plane: int, rows: Pointer, row: int
+) -> None:
+    """Beside list_rows: list the slot of each input row's first voxel."""
+    own, taps = shifted(planes, plane * head.plane_size + head.plane_slots), rows[row].taps
+    if row == 0 or taps != rows[row - 1].taps:
+        for number in range(count):
+            slots[number] = own[number // taps] + number % taps * head.row_slots
+
+
+@helper
 def list_prefetches(
     offsets: Pointer, count: int, head: Any, rows: Pointer, row: int, group: int, chunk: int
 ) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from numba import types
 
 from poolcli.kernels.cpu.jit.monoids import monoid, unchanged
-from poolcli.kernels.cpu.jit.tools import Built, Pointer, helper, record, shifted
+from poolcli.kernels.cpu.jit.tools import Built, Pointer, helper, record, restrict, shifted
 from poolcli.kernels.cpu.jit.voxels import NUMBERS, reading
 from poolcli.kernels.cpu.specs import Entry, ScanHeader, ScanSpec
 
@@ -30,16 +30,19 @@ def build(spec: ScanSpec) -> Built:
 
     @helper
     def prepend(longer: Pointer, voxels: Pointer, shorter: Pointer, width: int, settings: Any) -> None:
+        restrict()
         for at in range(width):
             longer[at] = merge(lift(voxels[at], settings), shorter[at])
 
     @helper
     def append(states: Pointer, voxels: Pointer, width: int, settings: Any) -> None:
+        restrict()
         for at in range(width):
             states[at] = merge(states[at], lift(voxels[at], settings))
 
     @helper
     def join(out: Pointer, ending: Pointer, start: Pointer, width: int) -> None:
+        restrict()
         for at in range(width):
             out[at] = merge(ending[at], start[at])
 

@@ -9,10 +9,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
-
-from poolcli.kernels.cpu.jit.lowering import HelperLowering
 
 Pointer = Any
 Helper = Callable[..., Any]
@@ -22,13 +19,7 @@ Built = tuple[Callable[..., int], list[Any]]
 
 def helper(function: Helper) -> Helper:
     return numba.njit(
-        function,
-        error_model="numpy",
-        forceinline=True,
-        no_cpython_wrapper=True,
-        no_cfunc_wrapper=True,
-        _nrt=False,
-        pipeline_class=HelperLowering,
+        function, error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
     )
 
 
@@ -38,6 +29,26 @@ def scalar(dtype: str | np.dtype) -> Any:
 
 def record(fields: Any, member: Any = types.int64) -> Any:
     return types.NamedUniTuple(member, len(fields._fields), fields)
+
+
+@intrinsic
+def restrict(context: Any) -> Any:
+    """As in C: what the calling helper writes through one argument, it reaches through no other.
+
+    Without this promise, LLVM would not vectorise the helper's loops. Numba is told to leave them as they
+    are, since they come out better, and sooner, when compile_standalone optimises them in their caller.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        for argument in builder.function.args:
+            if isinstance(argument.type, ir.PointerType):
+                argument.add_attribute("noalias")
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+        builder.function.attributes.add("optnone")
+        return context.get_dummy_value()
+
+    return types.none(), generate
 
 
 @intrinsic
@@ -91,12 +102,11 @@ def prefetch(context: Any, pointer: Any) -> Any:
     """Ask for a cache line. The address need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, number = builder.bitcast(arguments[0], cgutils.voidptr_t), cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(
-            function, [address, number(0), number(3), number(1)]
-        )  # To read, into all levels, as data.
+        byte_pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        # To read, into all levels, as data.
+        builder.call(function, [builder.bitcast(arguments[0], byte_pointer), number(0), number(3), number(1)])
         return context.get_dummy_value()
 
     return types.none(pointer), generate
@@ -105,8 +115,12 @@ def prefetch(context: Any, pointer: Any) -> Any:
 @intrinsic
 def copy(context: Any, target: Any, source: Any, elements: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        size = context.get_abi_sizeof(context.get_data_type(target.dtype))
-        cgutils.raw_memcpy(builder, arguments[0], arguments[1], arguments[2], size)
+        size = builder.mul(
+            arguments[2], arguments[2].type(context.get_abi_sizeof(context.get_data_type(target.dtype)))
+        )
+        given = [*(builder.bitcast(each, ir.IntType(8).as_pointer()) for each in arguments[:2]), size]
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [each.type for each in given])
+        builder.call(memcpy, [*given, ir.IntType(1)(0)])
         return context.get_dummy_value()
 
     return types.none(target, source, types.int64), generate

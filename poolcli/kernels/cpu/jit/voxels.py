@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from poolcli.kernels.cpu.jit.tools import (
@@ -21,7 +22,7 @@ from poolcli.kernels.cpu.jit.tools import (
     rounded,
     scalar,
 )
-from poolcli.kernels.cpu.specs import Numbers
+from poolcli.kernels.cpu.specs import Numbers, host_cpu
 from poolcli.kernels.specs import Reader, storage_type
 
 NUMBERS = record(Numbers, types.float64)
@@ -60,8 +61,15 @@ def _widened_half(context: Any, bits: Any) -> Any:
 
 def _half_decoder() -> Any:
     """The processor's own conversion. Where there is none, LLVM would call a library that is not loaded."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
-    return _widened_half if "+f16c" in features or triple.startswith(("aarch64", "arm64")) else from_half
+    triple, _, features = host_cpu()
+    is_native = (
+        numba.config.CPU_NAME is None and numba.config.CPU_FEATURES is None and numba.config.ENABLE_AVX
+    )
+    return (
+        _widened_half
+        if (is_native and "+f16c" in features) or triple.startswith(("aarch64", "arm64"))
+        else from_half
+    )
 
 
 @helper
@@ -80,12 +88,23 @@ def _to_half(value: float) -> int:
     # Adding just under half of the last kept bit, plus that bit, rounds half to even.
     normal = min(((bits + (2**41 - 1) + ((bits >> 42) & 1)) >> 42) - (1008 << 10), 0x7C00)
     half = either(size < 2.0**-14, int64(rounded(min(size, 1.0) * 2.0**24)), normal)
-    half = either(size != size, int64(0x7E00), half)
-    return uint16(half | ((reinterpreted(float64(value), int64) >> 48) & 0x8000))
+    half |= (reinterpreted(float64(value), int64) >> 48) & 0x8000
+    return uint16(either(size != size, int64(0x7E00), half))
 
 
+@functools.cache
 def encoder(dtype: str) -> Any:
-    return _to_half if dtype == "float16" else storage(dtype)
+    """Every NaN becomes the same one: which of two a sum passes on differs between vector and scalar code."""
+    if dtype == "float16":
+        return _to_half
+    stored = storage(dtype)
+
+    @helper
+    def encode(value: Any) -> Any:
+        result = stored(value)
+        return either(result != result, stored(math.nan), result)
+
+    return encode if np.dtype(dtype).kind == "f" else stored
 
 
 def reading(reader: Reader) -> Reading:

@@ -11,12 +11,13 @@ from poolcli.kernels.cpu.jit.rows import (
     leading_arguments,
     line_walker,
     list_rows,
+    list_slots,
     outputs_per_prefetch,
     prefetcher,
 )
-from poolcli.kernels.cpu.jit.tools import Built, Pointer, either, helper, record, scalar, shifted
-from poolcli.kernels.cpu.jit.voxels import reading
-from poolcli.kernels.cpu.specs import Entry, Header, WinnerSpec
+from poolcli.kernels.cpu.jit.tools import Built, Pointer, either, helper, restrict, scalar, shifted
+from poolcli.kernels.cpu.jit.voxels import encoder, reading
+from poolcli.kernels.cpu.specs import WinnerSpec
 
 
 def build(spec: WinnerSpec) -> Built:
@@ -29,7 +30,7 @@ def build(spec: WinnerSpec) -> Built:
         scalar(spec.index_type),
     )
     prefetch_run, pace = prefetcher(np.dtype(spec.reader.dtype).itemsize), stride * channels
-    chunk = outputs_per_prefetch(spec.line)
+    chunk, encode = outputs_per_prefetch(spec.line), encoder(spec.total)
     inner_range, real_taps = line_walker(spec.line)
 
     @helper
@@ -63,6 +64,7 @@ def build(spec: WinnerSpec) -> Built:
 
         A place leaves out the lane's own offset, and so is cheap to work out for a whole vector.
         """
+        restrict()
         leader, held = best[lane], ranks[lane]
         wins = (rank >= 0) & ((held < 0) | beats(voxel, leader) | ((rank < held) & ~beats(leader, voxel)))
         best[lane] = either(wins, voxel, leader)
@@ -74,6 +76,7 @@ def build(spec: WinnerSpec) -> Built:
         best: Pointer, ranks: Pointer, places: Pointer, voxels: Pointer, start: Any, count: int,
         row_rank: Any, tap_rank: Any, settings: Any,
     ) -> None:  # fmt: skip
+        restrict()
         for output in range(count):
             for channel in range(channels):
                 at = output * stride * channels + channel
@@ -85,16 +88,16 @@ def build(spec: WinnerSpec) -> Built:
     def credit(
         source: Pointer, gradient: Pointer, numbers: Pointer, ignored: Pointer,
         header: Pointer, planes: Pointer, rows: Pointer, columns: Pointer,
-        rank_header: Pointer, rank_planes: Pointer, rank_rows: Pointer, tap_ranks: Pointer, totals: Pointer,
+        totals: Pointer,
         offsets: Pointer, row_ranks: Pointer, best: Pointer, ranks: Pointer, places: Pointer,
     ) -> int:  # fmt: skip
-        """`totals` is laid out like `source`. The rank tables give offsets in the order that breaks ties."""
-        head, rank_head, settings = header[0], rank_header[0], (numbers[0], decode(ignored[0]))
-        tap_rank, step = tap_ranks[0], head.dilation * channels
+        """`totals` is laid out like `source`. A voxel's rank is its slot."""
+        head, settings = header[0], (numbers[0], decode(ignored[0]))
+        tap_rank, step = head.tap_slots, head.dilation * channels
         for plane in range(head.planes):
             for row in range(head.rows):
                 row_count, target, _, _ = list_rows(offsets, head, planes, plane, rows, row)
-                list_rows(row_ranks, rank_head, rank_planes, plane, rank_rows, row)
+                list_slots(row_ranks, row_count, head, planes, plane, rows, row)
                 for strip in range(-(-head.outputs // head.strip)):
                     first = strip * head.strip
                     count = min(head.strip, head.outputs - first)
@@ -102,10 +105,7 @@ def build(spec: WinnerSpec) -> Built:
                     for lane in range(count * channels):
                         ranks[lane] = -1
                     for number in range(row_count):
-                        row_start, row_rank = (
-                            rows[row].first + offsets[number],
-                            rank_rows[row].first + row_ranks[number],
-                        )
+                        row_start, row_rank = rows[row].first + offsets[number], row_ranks[number]
                         origin = row_start + (first * stride - head.low) * channels
                         for done in range(begin, end, chunk):
                             voxels, skipped = shifted(source, origin + done * pace), done * channels
@@ -131,11 +131,11 @@ def build(spec: WinnerSpec) -> Built:
                         for channel in range(channels):
                             lane = output * channels + channel
                             if ranks[lane] >= 0:
-                                totals[places[lane] + output * pace + channel] += shares[lane]
+                                at = places[lane] + output * pace + channel
+                                totals[at] = encode(totals[at] + shares[lane])
         return 0
 
     return credit, [
         *leading_arguments(read.stored, scalar(spec.gradient), read),
-        *(record(Header), types.int64, record(Entry), types.int64, scalar(spec.total)),
-        *(types.int64, types.int64, scalar(spec.reader.value_type), index, index),
+        *(scalar(spec.total), types.int64, types.int64, scalar(spec.reader.value_type), index, index),
     ]

@@ -1,6 +1,5 @@
-"""The kernels, in Numba CUDA. Each is put together from small device functions that are all inlined."""
+"""The kernels, in Numba CUDA. Each is put together from small device functions that are all inlined.
 
-import numpy as np
-
-# numba-cuda 0.30 cannot compile anything without this alias, which NumPy 2.5 removed.
-vars(np).setdefault("row_stack", np.vstack)
+Device functions cast after nearly every operation. Numba widens integers to 64 bits, and the cast is what
+lets the compiler narrow them again; in the tests' simulator it makes NumPy wrap as the GPU does.
+"""

@@ -8,10 +8,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda
 
-from poolcli.kernels.cuda.gpu import is_simulated
 from poolcli.kernels.cuda.jit import folding, gradients, selecting, voxels
+from poolcli.kernels.cuda.jit.machine import cuda, thread_number
 from poolcli.kernels.cuda.jit.tools import Context, Helper, Job, scalar
 from poolcli.kernels.cuda.jit.walking import thread_work
 from poolcli.kernels.cuda.specs import (
@@ -53,29 +52,16 @@ def build(spec: KernelSpec) -> Kernel:
         job.slots,
         scalar(job.slot_type),
     )
-    # A simulated thread is a Python thread, and costly to start, so there each one takes many turns.
-    if takes_turns := is_simulated():
-        work = np.errstate(all="ignore")(work)
 
     def pool(source: Any, beside: Any, own: Any, target: Any, trouble: Any, arguments: Any) -> None:
-        thread = index(np.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x)
-        while thread < index(arguments.threads):
+        thread = index(thread_number())
+        if thread < index(arguments.threads):
             room = cuda.local.array(slots, slot_type)
             context = Context(
-                source,
-                beside,
-                own,
-                target,
-                trouble,
-                arguments.numbers,
-                arguments.own_numbers,
-                arguments.slab_ranks,
-                room,
-            )
+                source, beside, own, target, trouble,
+                arguments.numbers, arguments.own_numbers, arguments.slab_ranks, room,
+            )  # fmt: skip
             work(context, arguments, thread, 0)
-            if not takes_turns:
-                break
-            thread = index(thread + cuda.gridDim.x * cuda.blockDim.x)
 
     return Kernel(pool, tuple(map(storage_type, (job.source, job.beside, job.own, job.target, job.trouble))))
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from poolcli.kernels.arithmetic import TRACE
 from poolcli.kernels.cuda.jit import gradients
+from poolcli.kernels.cuda.jit.machine import helper
 from poolcli.kernels.cuda.jit.monoids import Monoid, finishing, monoid
-from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, scalar
+from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
 from poolcli.kernels.cuda.jit.voxels import emptiness, reading
 from poolcli.kernels.cuda.specs import FoldJob, Reduction
-
-# What an ignored voxel adds to a float tally: visible beside 0, and lost to rounding beside any whole number.
-_TRACE = 2.0**-120
 
 
 @functools.cache
@@ -23,7 +22,7 @@ def _over_voxels(reduction: Reduction) -> Monoid:
     identity, lift_value, merge_values, idempotent = monoid(reduction)
     read, number = reading(reduction.reader), scalar(reduction.number)
     tallies, width = reduction.tallies, len(identity)
-    zero, one, trace = number(0), number(1), number(_TRACE if reduction.reader.omits_nan else 0)
+    zero, one, trace = number(0), number(1), number(TRACE if reduction.reader.omits_nan else 0)
 
     @helper
     def lift(context: Any, at: int, rank: int) -> Any:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from poolcli.kernels.cuda.jit.machine import either, helper
 from poolcli.kernels.cuda.jit.monoids import raising
-from poolcli.kernels.cuda.jit.tools import Helper, Job, either, helper, scalar
+from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
 from poolcli.kernels.cuda.jit.voxels import encoder, reading
 from poolcli.kernels.cuda.specs import FoldJob, NormGradientJob, SlabWinningsJob, WinningsJob
 from poolcli.kernels.specs import Reader, extremes

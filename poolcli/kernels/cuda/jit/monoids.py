@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit.tools import Helper, helper, scalar
+from poolcli.kernels import arithmetic
+from poolcli.kernels.arithmetic import HEADROOM
+from poolcli.kernels.cuda.jit.machine import helper
+from poolcli.kernels.cuda.jit.tools import Helper, scalar
 from poolcli.kernels.cuda.jit.voxels import encoder
 from poolcli.kernels.cuda.specs import Reduction
 from poolcli.kernels.specs import extremes
 
-# Scaled by this, the sum of any window of finite float64 values is finite.
-_HEADROOM = 2.0**-64
+_add_pairs, _add_compensated = helper(arithmetic.add_pairs), helper(arithmetic.add_compensated)
+_halves, _carried = helper(arithmetic.halves), helper(arithmetic.carried)
+_whole_quotient, _float_quotient = helper(arithmetic.whole_quotient), helper(arithmetic.float_quotient)
 
 
 class Monoid(NamedTuple):
@@ -46,13 +50,6 @@ def raising(power: float) -> Helper:
         return size**power
 
     return raised
-
-
-@helper
-def _add_compensated(left: Any, right: Any) -> Any:
-    total = left[0] + right[0]
-    part = total - left[0]
-    return total, left[1] + right[1] + ((left[0] - (total - part)) + (right[0] - part))
 
 
 def _extreme(reduction: Reduction) -> Monoid:
@@ -119,17 +116,11 @@ def _integer_sum(reduction: Reduction) -> Monoid:
 
 
 def _wide_sum(reduction: Reduction) -> Monoid:
-    """The sums of the upper and the lower 32 bits."""
-
     @helper
     def lift(value: Any, rank: int) -> Any:
-        return np.int64(value >> 16 >> 16), np.int64(value) & 0xFFFFFFFF
+        return _halves(value)
 
-    @helper
-    def merge(left: Any, right: Any) -> Any:
-        return left[0] + right[0], left[1] + right[1]
-
-    return Monoid((np.int64(0), np.int64(0)), lift, merge)
+    return Monoid((np.int64(0), np.int64(0)), lift, _add_pairs)
 
 
 def _float_sum(reduction: Reduction) -> Monoid:
@@ -140,8 +131,8 @@ def _float_sum(reduction: Reduction) -> Monoid:
     def lift(value: Any, rank: int) -> Any:
         term = raised(abs(np.float64(value))) if is_norm else np.float64(value)
         if compensated:
-            return (term, zero, term * _HEADROOM, zero) if headroom else (term, zero)
-        return (term, term * _HEADROOM) if headroom else (term,)
+            return (term, zero, term * HEADROOM, zero) if headroom else (term, zero)
+        return (term, term * HEADROOM) if headroom else (term,)
 
     @helper
     def merge(left: Any, right: Any) -> Any:
@@ -192,17 +183,18 @@ def finishing(reduction: Reduction, result: str, divides: bool) -> Helper:
     """(state, divisor, trouble) -> what is stored. The divisor is 1 unless it `divides`."""
     encode, to_float = encoder(result), "float" in result
     if reduction.kind == "wide sum":
-        return _wide_finish(result, divides)
+        return _wide_finish(result, divides, reduction.narrows)
     if reduction.kind in ("float sum", "scaled norm"):
         return _float_finish(reduction, encode)
     is_quotient, number = divides and reduction.kind == "integer sum", scalar(reduction.number)
+    is_long, narrows = to_float and reduction.kind == "integer sum", reduction.narrows
 
     @helper
     def finish(state: Any, divisor: int, trouble: Any) -> Any:
+        if is_long:
+            return encode(_float_quotient(_halves(np.int64(state[0])), np.int64(divisor), narrows))
         if not is_quotient:
             return encode(state[0])
-        if to_float:
-            return encode(np.float64(state[0]) / np.float64(divisor))
         whole = number(state[0] // divisor)
         rest = number(state[0] - whole * divisor)
         return encode(whole + number(number(rest + (whole & 1)) > number(divisor - rest)))
@@ -210,24 +202,20 @@ def finishing(reduction: Reduction, result: str, divides: bool) -> Helper:
     return finish
 
 
-def _wide_finish(result: str, divides: bool) -> Helper:
+def _wide_finish(result: str, divides: bool, narrows: bool) -> Helper:
     encode, to_float = encoder(result), "float" in result
     lowest, limit = (0, 2**32) if result.startswith("u") else (-(2**31), 2**31)
 
     @helper
     def finish(state: Any, divisor: int, trouble: Any) -> Any:
-        high, low, weight = state[0] + (state[1] >> 32), state[1] & 0xFFFFFFFF, np.int64(divisor)
+        wide = _carried(state)
         if to_float:
-            return encode((np.float64(high) * 2.0**32 + np.float64(low)) / weight)
+            return encode(_float_quotient(wide, np.int64(divisor), narrows))
         if divides:
-            upper = high // weight
-            remaining = ((high - upper * weight) << 32) + low
-            lower = remaining // weight
-            rounds_up = 2 * (remaining - lower * weight) + (lower & 1) > weight
-            return encode((upper << 32) + lower + np.int64(rounds_up))
-        if (high < lowest) | (high >= limit):
+            return encode(_whole_quotient(wide, np.int64(divisor)))
+        if (wide[0] < lowest) | (wide[0] >= limit):
             trouble[0] = 1
-        return encode((high << 32) + low)
+        return encode((wide[0] << 32) + wide[1])
 
     return finish
 
@@ -251,7 +239,7 @@ def _float_finish(reduction: Reduction, encode: Helper) -> Helper:
             return encode(root(total(state)))
         if headroom:  # noqa: SIM102  (Numba prunes only a lone constant.)
             if not abs(total(state)) < math.inf:
-                return encode(total(state[twin:]) / np.float64(divisor) / _HEADROOM)
+                return encode(total(state[twin:]) / np.float64(divisor) / HEADROOM)
         return encode(total(state) / np.float64(divisor))
 
     return finish

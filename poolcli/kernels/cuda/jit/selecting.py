@@ -1,4 +1,4 @@
-"""Median, percentile and mode: a thread sorts its window. All indices are constants, so it stays in registers."""
+"""Median, percentile and mode: a thread holds its window. All indices are constants, so it stays in registers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, unrolled
+from poolcli.kernels.cuda.jit.machine import either, helper
+from poolcli.kernels.cuda.jit.tools import Helper, Job, unrolled
 from poolcli.kernels.cuda.jit.voxels import emptiness, encoder, reading
 from poolcli.kernels.cuda.specs import SelectJob
 from poolcli.kernels.specs import extremes
@@ -36,7 +37,7 @@ def _sorting(size: int) -> Helper:
 
 
 def _ranked(job: SelectJob) -> Helper:
-    ranks = job.ranks
+    ranks, sort = job.ranks, _sorting(len(job.ranks))
 
     @helper
     def consider(found: Any, fixed: Any, at: int) -> Any:
@@ -46,28 +47,41 @@ def _ranked(job: SelectJob) -> Helper:
     consider_all = unrolled(consider, len(ranks))
 
     @helper
-    def pick(slots: Any, count: int) -> Any:
+    def pick(slots: Any, count: int, present: int) -> Any:
+        sort(slots)
         return consider_all(slots[0], (slots, np.int32(ranks[count - 1])), 0)
 
     return pick
 
 
 def _commonest(job: SelectJob) -> Helper:
-    later_wins = job.pick == "largest mode"
+    """Counts, for each slot, the later ones that equal it. A value's first slot thus has its whole count."""
+    smaller_wins, larger_wins = job.pick == "smallest mode", job.pick == "largest mode"
+
+    @helper
+    def match(votes: int, fixed: Any, other: int) -> Any:
+        slots, present, at = fixed
+        return np.int32(votes + ((other >= at) & (present >> other & 1 == 1) & (slots[other] == slots[at])))
+
+    match_all = unrolled(match, len(job.slots))
 
     @helper
     def consider(state: Any, fixed: Any, at: int) -> Any:
-        (best, longest, previous, run), (slots, count) = state, fixed
-        value = slots[at]
-        run = np.int32(run + 1 if value == previous else 1)
-        wins = (at < count) & (run >= longest if later_wins else run > longest)
-        return value if wins else best, run if wins else longest, value, run
+        (leader, most), (slots, present) = state, fixed
+        value, votes = slots[at], match_all(np.int32(0), (slots, present, at), 0)
+        wins = votes > most
+        if smaller_wins:
+            wins |= (votes == most) & (value < leader)
+        if larger_wins:
+            wins |= (votes == most) & (value > leader)
+        wins &= present >> at & 1 == 1
+        return either(wins, value, leader), either(wins, votes, most)
 
-    consider_all = unrolled(consider, len(job.ranks))
+    consider_all = unrolled(consider, len(job.slots))
 
     @helper
-    def pick(slots: Any, count: int) -> Any:
-        return consider_all((slots[0], np.int32(0), slots[0], np.int32(0)), (slots, count), 0)[0]
+    def pick(slots: Any, count: int, present: int) -> Any:
+        return consider_all((slots[0], np.int32(0)), (slots, present), 0)[0]
 
     return pick
 
@@ -76,30 +90,32 @@ def select_job(job: SelectJob) -> Job:
     read, encode, empty = reading(job.reader), encoder(job.result), emptiness(job.reader, job.result)
     values, size = job.reader.value_type, len(job.ranks)
     filler, is_float = extremes(values)[1], values.kind == "f"
-    sort, pick = _sorting(size), _ranked(job) if job.pick == "rank" else _commonest(job)
+    places, pick = job.slots, _ranked(job) if job.pick == "rank" else _commonest(job)
 
     @helper
     def begin(context: Any, spot: Any) -> Any:
-        return 0, np.int32(0), False, False
+        return 0, np.int32(0), np.int64(0), False, False
 
     @helper
     def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
-        slot, count, saw_ignored, saw_nan = state
+        slot, count, present, saw_ignored, saw_nan = state
         value, skipped, ignored = read(context.source, at, context.numbers)
         counts = inside & (not skipped)
-        context.slots[slot] = value if counts else filler
+        context.slots[places[slot]] = value if counts else filler
         return (
             slot + 1,
             np.int32(count + counts),
+            present | np.int64(counts) << places[slot],
             saw_ignored | ignored,
             saw_nan | (counts & (value != value)),
         )
 
     @helper
     def finish(state: Any, context: Any, spot: Any) -> None:
-        _, count, saw_ignored, saw_nan = state
-        sort(context.slots)
-        result = encode(pick(context.slots, count)) if count > 0 else empty(saw_ignored, context.numbers)
+        _, count, present, saw_ignored, saw_nan = state
+        result = (
+            encode(pick(context.slots, count, present)) if count > 0 else empty(saw_ignored, context.numbers)
+        )
         if is_float:
             result = encode(math.nan) if saw_nan else result
         context.target[spot.target] = result

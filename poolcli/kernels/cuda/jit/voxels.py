@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit.tools import Helper, Job, from_half, helper, product, rounded, scalar, to_half
+from poolcli.kernels.cuda.jit.machine import either, from_half, helper, product, rounded, to_half
+from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
 from poolcli.kernels.cuda.specs import ConvertJob
 from poolcli.kernels.specs import Reader, storage_type
 from poolcli.model.conversion import integer_range
@@ -49,8 +50,17 @@ def reading(reader: Reader) -> Helper:
     return read
 
 
+@functools.cache
 def encoder(dtype: str) -> Helper:
-    return to_half if dtype == "float16" else scalar(storage_type(dtype))
+    """Every NaN becomes the same one, since which of two a sum passes on is the compiler's choice."""
+    cast = to_half if dtype == "float16" else scalar(storage_type(dtype))
+    nan = np.array(math.nan, dtype).view(storage_type(dtype))[()] if "float" in dtype else None
+
+    @helper
+    def encode(value: Any) -> Any:
+        return either(value != value, nan, cast(value))
+
+    return cast if nan is None else encode
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit.tools import Helper, Job, helper, scalar, unrolled
+from poolcli.kernels.cuda.jit.machine import helper
+from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar, unrolled
 from poolcli.kernels.cuda.specs import MOST_UNROLLED_TAPS, AxisSpec, KernelSpec, Pattern
 
 
