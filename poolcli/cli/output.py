@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from poolcli.model.units import format_bytes
 from poolcli.report import Report, describe_volume
+from poolcli.storage.local import is_closed_pipe
 
 Rows = Sequence[Sequence[str]]
 
@@ -66,7 +67,7 @@ class Printer:
             # Nobody is reading any more, as after `| head`. That is no reason to abandon the files.
             if stream:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            if isinstance(error, OSError) and not isinstance(error, BrokenPipeError):
+            if isinstance(error, OSError) and not is_closed_pipe(error):
                 self.error(f"the report cannot be written: {error.strerror}. The pooling is not affected.")
 
     def _say(self, text: str = "") -> None:

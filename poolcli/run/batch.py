@@ -25,6 +25,7 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.run import make_budget, run
 from poolcli.run.stages import Progress
 from poolcli.run.threads import check_interrupt, run_together
+from poolcli.storage.local import decode_names
 from poolcli.storage.location import canonical, folders_above, identity
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Task(NamedTuple):
 def parse_path_list(content: bytes) -> list[str]:
     """One path a line, or as from `find -print0`. Bytes that are not UTF-8 pass through, as in file names."""
     is_utf16 = content.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = content.decode("utf-16", "replace") if is_utf16 else os.fsdecode(content)
+    text = content.decode("utf-16", "replace") if is_utf16 else decode_names(content)
     lines: list[str] = []
     for record in text.split("\0"):
         # Between NULs, a line break is part of the name if there is such a file.

@@ -14,25 +14,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from poolcli.storage.local import patiently
 from poolcli.storage.location import is_empty_folder
 
 log = logging.getLogger(__name__)
 
 _CURRENT_FOLDER = -100
-_NO_REPLACE, _EXCHANGE = 1, 2
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM)
+_NO_REPLACE = 4 if sys.platform == "darwin" else 1
+_EXCHANGE = 2
+_F_BARRIERFSYNC = 85
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
 _UNLIMITED = 2**63
 _CLOCK_SLACK_SECONDS = 60
 
 
-def _linux_call(name: str) -> Any:
-    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == "linux" else None
+def _system_call(platform: str, name: str) -> Any:
+    return getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == platform else None
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    # Windows flushes only what is open for writing.
-    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    if sys.platform == "win32":
+        # It flushes only what is open for writing, and opening that as text would cut off a last byte of 26.
+        descriptor = os.open(path, os.O_RDWR | os.O_BINARY)
+    else:
+        descriptor = os.open(path, os.O_RDONLY)
     try:
         yield descriptor
     finally:
@@ -41,6 +47,19 @@ def _opened(path: Path) -> Iterator[int]:
 
 def flush(path: Path) -> None:
     """Put a file, or a folder's list of names, on the disk."""
+    patiently(_fsync, path)
+    if sys.platform == "darwin":
+        import fcntl
+
+        # Its fsync lets the drive reorder writes. A barrier forbids that, and is far quicker than F_FULLFSYNC.
+        with _opened(path) as descriptor:
+            try:
+                fcntl.fcntl(descriptor, _F_BARRIERFSYNC)
+            except OSError as error:
+                log.info("%s gets no write barrier: %s.", path, error.strerror)
+
+
+def _fsync(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return  # A folder cannot be opened there, and NTFS journals names by itself.
     with _opened(path) as descriptor:
@@ -56,7 +75,7 @@ def flush_tree(path: Path, since: float = 0) -> None:
     """Put all that was written under `path` on the disk. What is older than `since` is there already."""
     if not path.is_dir():
         flush(path)
-    elif syncfs := _linux_call("syncfs"):  # One call for the file system beats one a chunk.
+    elif syncfs := _system_call("linux", "syncfs"):  # One call for the file system beats one a chunk.
         with _opened(path) as descriptor:
             if syncfs(descriptor):
                 raise OSError(ctypes.get_errno(), "syncfs")
@@ -66,17 +85,21 @@ def flush_tree(path: Path, since: float = 0) -> None:
                 # A file that is gone or busy is a chunk in flight, which is not yet counted as written.
                 with contextlib.suppress(FileNotFoundError, PermissionError):
                     if part.stat().st_mtime >= since - _CLOCK_SLACK_SECONDS:
-                        flush(part)
+                        _fsync(part)
+        flush(path)
 
 
 def _rename(source: Path, target: Path, flags: int) -> bool:
-    """Linux's renameat2. False where the system or the file system lacks it."""
-    rename = _linux_call("renameat2")
-    if rename and rename(_CURRENT_FOLDER, bytes(source), _CURRENT_FOLDER, bytes(target), flags) == 0:
+    """A rename that swaps, or that never replaces. False where the system or the file system lacks it."""
+    if rename := _system_call("linux", "renameat2"):
+        failed = rename(_CURRENT_FOLDER, bytes(source), _CURRENT_FOLDER, bytes(target), flags)
+    elif rename := _system_call("darwin", "renamex_np"):
+        failed = rename(bytes(source), bytes(target), flags)
+    if rename and not failed:
         return True
     if rename and (number := ctypes.get_errno()) not in _UNSUPPORTED:
         raise OSError(number, os.strerror(number))
-    log.info("There is no renameat2 here, so %s is revealed by plain renames.", target)
+    log.info("%s is revealed by plain renames, since there are no others here.", target)
     return False
 
 
@@ -91,7 +114,7 @@ def move_unless_taken(source: Path, target: Path) -> None:
     if sys.platform == "win32":  # Its rename never replaces anything.
         if source.is_dir() and is_empty_folder(target):
             target.rmdir()
-        source.rename(target)
+        patiently(source.rename, target)
     elif source.is_dir():
         try:
             source.rename(target)
@@ -122,6 +145,6 @@ def boot_name() -> str:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             return Path("/proc/sys/kernel/random/boot_id").read_text("ascii").strip()
-    import platform
+    import socket
 
-    return f"{platform.node()}-{round((time.time() - time.monotonic()) / 60)}"
+    return f"{socket.gethostname()}-{round((time.time() - time.monotonic()) / 60)}"

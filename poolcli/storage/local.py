@@ -14,10 +14,15 @@ import stat
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = (0.001, 0.01, 0.05, 0.1, 0.2, 0.4, 0.8) if sys.platform == "win32" else ()
 
 if sys.platform == "win32":
     import msvcrt
@@ -28,8 +33,12 @@ if sys.platform == "win32":
     @contextlib.contextmanager
     def _at(descriptor: int, offset: int, mode: str) -> Iterator[io.FileIO]:
         with _position_locks[descriptor % 64], io.FileIO(descriptor, mode, closefd=False) as file:
+            position = file.tell()  # A buffered file on this descriptor counts on it.
             file.seek(offset)
-            yield file
+            try:
+                yield file
+            finally:
+                file.seek(position)
 
     def _read_some(descriptor: int, view: memoryview, offset: int) -> int:
         with _at(descriptor, offset, "r") as file:
@@ -54,7 +63,12 @@ else:
     _MOST_BYTES = 2**30  # macOS refuses a call of 2 GiB or more.
 
     def _read_some(descriptor: int, view: memoryview, offset: int) -> int:
-        return os.preadv(descriptor, [view[:_MOST_BYTES]], offset)
+        if hasattr(os, "preadv"):
+            return os.preadv(descriptor, [view[:_MOST_BYTES]], offset)
+        # A Python that was built for macOS 10 lacks it. Small pieces keep the copy within the memory limit.
+        data = os.pread(descriptor, min(len(view), 2**18), offset)
+        view[: len(data)] = data
+        return len(data)
 
     def _write_some(descriptor: int, view: memoryview, offset: int) -> int:
         return os.pwrite(descriptor, view[:_MOST_BYTES], offset)
@@ -87,6 +101,26 @@ def write_at(descriptor: int, data: bytes | bytearray | memoryview, offset: int)
         done += _write_some(descriptor, view[done:], offset + done)
 
 
+def patiently(call: Callable[..., T], *arguments: object) -> T:
+    """Windows refuses to move or remove an open file, and virus scanners open each new one for a moment."""
+    for seconds in _RETRY_SECONDS:
+        try:
+            return call(*arguments)
+        except PermissionError as error:
+            log.info("Trying again: %s.", error)
+            time.sleep(seconds)
+    return call(*arguments)
+
+
+def may_be_in_use(error: OSError) -> bool:
+    """Whether a file may have been refused only because another program has it open."""
+    return sys.platform == "win32" and isinstance(error, PermissionError)
+
+
+def is_closed_pipe(error: OSError) -> bool:
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and error.errno == errno.EINVAL)
+
+
 # Every run takes a lock, and importing filelock would add 30 ms to each.
 def take_lock(path: Path, *, if_unsure: bool) -> io.FileIO | None:
     """The lock's file, open and held until it is closed or the process ends. None if another holds it.
@@ -96,10 +130,10 @@ def take_lock(path: Path, *, if_unsure: bool) -> io.FileIO | None:
     flags = os.O_RDWR | getattr(os, "O_NOFOLLOW", 0)
     with contextlib.ExitStack() as unless_taken:
         try:
-            descriptor, is_new = os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o666), True
+            descriptor, is_new = patiently(os.open, path, flags | os.O_CREAT | os.O_EXCL, 0o666), True
         except FileExistsError:
             try:
-                descriptor, is_new = os.open(path, flags), False
+                descriptor, is_new = patiently(os.open, path, flags), False
             except FileNotFoundError:  # Its holder has just let go.
                 return None
         file = unless_taken.enter_context(io.FileIO(descriptor, "r+"))
@@ -158,9 +192,28 @@ def expand_wildcards(words: Sequence[str]) -> list[str]:
         return list(words)
     import glob
 
-    # A name there cannot hold * or ?, but may well hold brackets.
-    found = (sorted(glob.glob(word.replace("[", "[[]"))) if {*word} & {*"*?"} else [] for word in words)
-    return [each for word, matches in zip(words, found, strict=True) for each in matches or [word]]
+    expanded = []
+    for word in words:
+        if word.startswith(("~/", "~\\")):
+            word = os.path.expanduser(word)
+        if word.endswith('"') and word.count('"') == 1:  # So "my slices\" arrives, and no name holds a quote.
+            word = word[:-1] + os.sep
+        # A name there cannot hold * or ?, but may well hold brackets.
+        matches = glob.glob(word.replace("[", "[[]")) if "*" in word or "?" in word else []
+        expanded += sorted(matches) or [word]
+    return expanded
+
+
+def decode_names(content: bytes) -> str:
+    """The text of a list of file names, as this system's tools write one."""
+    try:
+        return os.fsdecode(content)
+    except UnicodeDecodeError:
+        # Only on Windows, where `dir /b` writes the console's code page and other programs the system's.
+        readings = [content.decode(code_page, "replace") for code_page in ("oem", "mbcs")]
+        return max(
+            readings, key=lambda text: sum(os.path.lexists(line.strip(' "')) for line in text.splitlines())
+        )
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import unicodedata
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,12 +29,15 @@ def identity(path: Path) -> Identity | None:
         status = path.stat()
     except (OSError, ValueError):
         return None
-    return status.st_dev, status.st_ino
+    # Some of Windows' network and cloud drives give every file the number 0.
+    return status.st_dev, status.st_ino or hash(canonical(path))
 
 
 def canonical(path: Path) -> str:
     """The same for every spelling of a name that need not exist yet."""
-    return os.path.normcase(os.path.realpath(path))
+    name = os.path.normcase(os.path.realpath(path))
+    # The usual file systems of macOS ignore case, and how an accent is coded.
+    return unicodedata.normalize("NFD", name).casefold() if sys.platform == "darwin" else name
 
 
 def folders_above(path: Path) -> set[Identity]:

@@ -14,6 +14,7 @@ import logging
 import os
 import shutil
 import stat
+import sys
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +33,7 @@ _RESUMABLE_SLOT = "resume"
 _REPLACED = "replaced"
 _INTENT = "revealing"
 """Lists the files of a commit that takes several steps, so that any run can undo it."""
-_LONGEST_STEM = 200
+_LONGEST_STEM = 32 if sys.platform == "win32" else 200  # A whole path may be limited to 260 characters there.
 _LONGEST_TURN_SECONDS = 5.0
 
 
@@ -123,8 +124,15 @@ class Transaction:
         if not (self._lock and local.is_still_at(self._lock, self.folder / _LOCK)):
             # Where locks do not reach other machines, a run there takes a live folder for a leftover.
             raise OutputError(self._output, "its temporary folder was removed meanwhile. Run it again.")
-        if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
-            self._move_in_steps(moves, replace=replace)
+        try:
+            if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
+                self._move_in_steps(moves, replace=replace)
+        except OSError as error:
+            if not (replace and local.may_be_in_use(error)):
+                raise
+            raise OutputError(
+                self._output, "it is open in another program, or read-only. Close it, or choose another name."
+            ) from error
         self._committed = True
         if replace:
             with contextlib.suppress(OSError):
@@ -142,7 +150,7 @@ class Transaction:
                 if os.path.lexists(final):
                     if not replace:
                         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-                    final.rename(self.folder / _REPLACED / final.name)
+                    local.patiently(final.rename, self.folder / _REPLACED / final.name)
             for pending, final in moves:
                 disk.move_unless_taken(pending, final)
 
@@ -189,7 +197,7 @@ def _empty(folder: Path, lock: io.FileIO) -> None:
     # Files go first, so that a journal never outlives the chunks that it lists.
     for entry in sorted(folder.iterdir(), key=Path.is_dir):
         if entry.name != _LOCK:
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+            local.patiently(shutil.rmtree if entry.is_dir() else os.unlink, entry)
     local.release(lock, folder / _LOCK)
 
 
@@ -200,7 +208,7 @@ def _move_at_once(pending: Path, final: Path, *, replace: bool) -> bool:
     elif pending.is_dir():
         return disk.exchange(pending, final)
     else:
-        os.replace(pending, final)
+        local.patiently(os.replace, pending, final)
     return True
 
 
@@ -227,5 +235,5 @@ def _undo_commit(folder: Path, prefix: str) -> None:
                 if _stamp(final) == stamp:
                     final.unlink()
                 if os.path.lexists(folder / _REPLACED / name):
-                    os.replace(folder / _REPLACED / name, final)
+                    local.patiently(os.replace, folder / _REPLACED / name, final)
     (folder / _INTENT).unlink()
