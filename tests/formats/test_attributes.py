@@ -130,3 +130,19 @@ def test_an_attribute_is_not_taken_for_the_fact_of_its_name():
     written, kept = attributes_for(volume)
     assert (volume.metadata, written) == (("orientation (attribute)",), {"orientation": "sagittal"})
     assert kept >= set(volume.metadata)
+
+
+def test_a_printers_resolution_is_no_voxel_size():
+    volume = read({"resolution": [300, 300], "resolution_unit": "dpi"}, (8, 8))
+    assert volume.geometry == Geometry.unknown(2)
+
+
+def test_an_n5_level_lies_within_its_full_resolution():
+    volume = read({"pixelResolution": [4, 4, 40], "downsamplingFactors": [2, 2, 1]})
+    assert volume.geometry.placements == (Placement(40, 0), Placement(8, 2), Placement(8, 2))
+
+
+def test_funlib_counts_time_among_its_sizes():
+    stated = {"voxel_size": [5, 4, 4], "offset": [10, 8, 8], "axis_names": ["t", "y", "x"]}
+    stated["types"] = ["time", "space", "space"]
+    assert grid_attributes(halved(read(stated), (1, 2, 2))) == stated | {"voxel_size": [5, 8, 8]}
