@@ -362,10 +362,10 @@ def expected_affine(scene, suffix):
         return LPS @ affine if scene.frame == "LPS" and suffix in (".nii", ".mgz") else affine, set()
     if suffix in ORIENTING:
         return LPS @ affine if suffix == ".nrrd" else affine, set()
-    if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
-        return LPS @ affine, set()
     if runs_along_axes(affine):
         return affine, set()
+    if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
+        return LPS @ affine, set()
     if scene.frame == "LPS" and runs_along_axes(LPS @ affine):
         return LPS @ affine, {"orientation"}
     return np.diag([*scene.sizes, 1]), {"position", "orientation"}
@@ -435,7 +435,8 @@ def test_the_marked_voxel_keeps_its_value_and_place(inputs, tmp_path, name, suff
     if "t" in scene.axes and "time step" not in losses:
         assert seen.time_step == pytest.approx(1.5)
     if suffix in (".nrrd", ".h5", ".zarr") and "z" in scene.axes:
-        assert bool(seen.frame) == (scene.oriented and "orientation" not in losses)
+        is_plain = suffix == ".zarr" and runs_along_axes(scene.affine)
+        assert bool(seen.frame) == (scene.oriented and "orientation" not in losses and not is_plain)
     # A length with no unit keeps its number.
     ratio = MILLIMETRES[seen.unit] / MILLIMETRES[scene.unit] if scene.unit else 1
     count = 3 if "z" in scene.axes else 2
