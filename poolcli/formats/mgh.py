@@ -26,6 +26,7 @@ from poolcli.formats.fitting import (
 )
 from poolcli.formats.raw import too_long, truncated
 from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
+from poolcli.formats.trailing import MOST_PADDING, check_rest
 from poolcli.model.access import Access
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.metadata import Entry, Fact
@@ -117,8 +118,9 @@ def _with_footer(volume: Volume, path: Path, dof: int, intent: int) -> Volume:
     footer = _read_footer(path, volume)
     found = list(_tags(footer))
     rest = footer[_PARAMETERS.size + sum(len(content) for _, content in found) :]
-    if not found and len(rest) >= max(volume.nbytes // max(volume.shape), _PARAMETERS.size):
-        raise too_long(path, len(rest), volume)  # They could be a further row, column or plane.
+    # Voxels that a wrong shape leaves over are followed by the true footer, so they need not be whole planes.
+    if not found and check_rest(io.BytesIO(rest), path, volume) > MOST_PADDING and rest.strip(b"\0"):
+        raise too_long(path, len(rest), volume)
     parameters = _PARAMETERS.unpack(footer[: _PARAMETERS.size].ljust(_PARAMETERS.size, b"\0"))
     notable = dict(zip(("TR", "flip angle", "TE", "TI"), parameters, strict=False), dof=dof > 1)
     if volume.ndim == 4 and 0 < parameters[0] < math.inf:

@@ -2,7 +2,8 @@
 
 Three kinds of reader place a map differently: ChimeraX by `origin`, or else by the start indices; CCP4
 programs by the start indices alone; IMOD by `origin` alone, with a sign that depends on the version.
-So an output keeps its input's conventions. Triples are in x, y, z order unless they say otherwise.
+So an output keeps those of its input's conventions on which they differ.
+Triples are in x, y, z order unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -28,14 +29,8 @@ from poolcli.formats.fitting import (
     widen_type,
 )
 from poolcli.formats.raw import RawSink, read_region, truncated
-from poolcli.formats.streams import (
-    BZIP2_WRITING,
-    GZIP_WRITING,
-    Bzip2Sink,
-    create_voxels,
-    open_content,
-    open_voxels,
-)
+from poolcli.formats.streams import BZIP2_WRITING, GZIP_WRITING, Bzip2Sink, create_voxels, open_content
+from poolcli.formats.trailing import open_last_voxels
 from poolcli.model.access import Access
 from poolcli.model.geometry import Geometry, IndexMap, Placement
 from poolcli.model.metadata import Entry, Fact
@@ -77,7 +72,7 @@ _SPARE, _TOP_DOWN = "extra header fields", "mapr"
 @dataclass(frozen=True)
 class _Native:
     header: np.ndarray
-    """In this machine's byte order, with a valid axis order, cell angles and origin."""
+    """In this machine's byte order, with a valid axis order and cell angles, and MRC2014's sign of origin."""
     kind: bytes
     """The extended header's type."""
     extended: bytes
@@ -111,17 +106,8 @@ def _space_group(header: np.ndarray) -> int:
     return int(header["ispg"]) - (_VOLUME_STACK - 1) * _is_volume_stack(header)
 
 
-def _imod_negates_origin(header: np.ndarray) -> bool:
-    return not (_is_mrc2014(header) or (_imod_flags(header) or 0) & _MODERN_ORIGIN)
-
-
-def _origin_sign(header: np.ndarray) -> int:
-    """Older IMOD stored the first voxel's position negated. Other writers of that time did not."""
-    return -1 if _imod_flags(header) is not None and _imod_negates_origin(header) else 1
-
-
 def _is_top_down(header: np.ndarray) -> bool:
-    return header["mapr"] == -2 and _imod_flags(header) is None
+    return bool(header["mapr"] == -2)
 
 
 def _voxel_sizes(header: np.ndarray) -> list[float | None]:
@@ -150,7 +136,7 @@ def _first_voxel(header: np.ndarray) -> np.ndarray:
     """Where the first voxel's centre lies, in angstroms."""
     origin = np.array(header["origin"].item())
     if origin.any():
-        return origin * _origin_sign(header)
+        return origin
     return _cell_edges(header) @ (_start_indices(header) * [size or 1.0 for size in _voxel_sizes(header)])
 
 
@@ -200,7 +186,7 @@ def open_source(path: Path, pick: str | None) -> Source:
     # The spare fields' types are unknown, and CCP4's skew matrix lies across MRC2014's own fields.
     if swapped or header["extra1"].tobytes()[:4] == np.int32(1).tobytes():
         header.reshape(1).view("u1")[_SPARE_BYTES] = 0
-    source = open_voxels(path, HEADER_DTYPE.itemsize + int(header["nsymbt"]), volume, exact=True)
+    source = open_last_voxels(path, HEADER_DTYPE.itemsize + int(header["nsymbt"]), volume)
     source.warnings += warnings
     return source
 
@@ -223,14 +209,16 @@ def _parse(block: bytes, path: Path) -> tuple[np.ndarray, Literal["<", ">"]]:
     fields = _fields(header)
     for name in ("nint", "nreal", "stamp", "flags"):
         fields[name] = stated[name]
-    if stated["order"].tolist() != [1, -2, 3]:
+    if stated["order"].tolist() != [1, -2, 3] or _imod_flags(header) is not None:
         fields["order"] = np.abs(stated["order"]) if any(order) else (1, 2, 3)
     if not (all(0 < angle < 180 for angle in header["cellb"].item()) and _cell_edges(header)[2, 2] > 0):
         header["cellb"] = (90, 90, 90)
     if not block[208:].startswith(b"MAP"):
         # Before the signature was introduced, its place held the origin as z, x, y, negated.
         old_style = not _is_mrc2014(header) and block[212:214] not in (b"DD", b"DA", b"\x11\x11")
-        header["origin"] = tuple(-_origin_sign(header) * stated["old_origin"][[1, 2, 0]] * old_style)
+        header["origin"] = tuple(-stated["old_origin"][[1, 2, 0]] * old_style)
+    elif (flags := _imod_flags(header)) is not None and not (flags & _MODERN_ORIGIN or _is_mrc2014(header)):
+        header["origin"] = tuple(-np.array(header["origin"].item()))  # As older IMOD stored it.
     if not np.isfinite(header["origin"].item()).all():
         header["origin"] = (0, 0, 0)
     return header, byte_order
@@ -320,7 +308,7 @@ def _geometry(header: np.ndarray, shape: Shape, axes: str) -> Geometry:
         if _is_top_down(header):
             affine[:3, 3] += affine[:3, 1] * (shape[-2] - 1)
             affine[:3, 1] *= -1
-        return Geometry.from_affine(affine, xyz, len(shape), "angstrom")
+        return replace(Geometry.from_affine(affine, xyz, len(shape), "angstrom"), anatomical=False)
     geometry = Geometry.unknown(len(shape))
     for axis, size, start in zip(xyz, sizes, position.tolist(), strict=True):
         if (size or start) and axis is not None:
@@ -437,17 +425,16 @@ def _inherited_header(native: _Native, volume: Volume) -> tuple[np.ndarray, byte
     """The input's header and extended header on the new grid, and what they keep."""
     old, kind, header = native.header, native.kind, native.header.copy()
     kept = {Fact.VOXEL_SIZE, Fact.POSITION, Fact.ORIENTATION, Fact.DESCRIPTION, _LABELS, _TOP_DOWN}
-    if old.reshape(1).view("u1")[_SPARE_BYTES].any():
-        kept.add(_SPARE)
+    kept |= {_SPARE} if old.reshape(1).view("u1")[_SPARE_BYTES].any() else set()
     _set_labels(header, _labels(old))
 
-    # The version decides the sign of the origin in IMOD, and whether it turns FEI's images over.
+    # By the version, IMOD turns FEI's images over, and negates an origin that other programs take as it is.
     turned = old["exttyp"].item() in _FEI_KINDS and old["nversion"] == _FIRST_VERSION
-    old_style = not old["map"].item().startswith(b"MAP") and _imod_flags(old) is None
-    if not (turned or (_imod_negates_origin(old) and any(old["origin"].item()) and not old_style)):
-        header["nversion"] = _VERSION
+    negated = not _is_mrc2014(old) and old["map"].item().startswith(b"MAP") and any(old["origin"].item())
     if _imod_flags(old) is not None:
-        _fields(header)["flags"] |= _SIGNED_BYTES | _MODERN_ORIGIN * _is_mrc2014(header)
+        _fields(header)["flags"] |= _SIGNED_BYTES | _MODERN_ORIGIN
+    if _imod_flags(old) is not None or not (turned or negated):
+        header["nversion"] = _VERSION
     same_cell = _resample_cell(header, native, volume)
     _place(header, native, volume)
 
@@ -515,7 +502,7 @@ def _place(header: np.ndarray, native: _Native, volume: Volume) -> None:
             origin[edge] = affine[edge, 3]
     if geometry.oriented and _is_top_down(old):
         origin += affine[:3, 1] * (volume.shape[-2] - 1)
-    header["origin"] = tuple(origin * _origin_sign(header))
+    header["origin"] = tuple(origin)
     if not origin.any():  # An origin of zero counts as unset, and the start indices would take over.
         _fields(header)["starts"] = 0
 

@@ -12,7 +12,8 @@ from numpy.lib import format as npy_format
 from poolcli.errors import InputError, damaged, damaged_on
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import gzip_by_suffix, unchunked_warnings
-from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content, open_voxels
+from poolcli.formats.streams import GZIP_WRITING, create_voxels, open_content
+from poolcli.formats.trailing import open_last_voxels
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
 
@@ -32,7 +33,7 @@ def open_source(path: Path, pick: str | None) -> Source:
         raise damaged(path, f"version {major}, shape {shape}")
     if dtype.hasobject:
         raise InputError(path, "it holds Python objects, which are never unpickled. Save a numeric array.")
-    return open_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran), exact=True)
+    return open_last_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran))
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:

@@ -156,6 +156,12 @@ def test_names_are_made_valid(tmp_path, asked, name):
     assert bool(layout.warnings) == (asked != "/raw")
 
 
+def test_an_output_is_found_again_under_its_valid_name(tmp_path):
+    scipy.io.savemat(tmp_path / "in.mat", {"v": VALUES})
+    command = ("max", "--factor", 2, "--skip-existing", tmp_path / "in.mat", f"{tmp_path}/out.mat:my scan")
+    assert [report(*command)["status"] for _ in range(2)] == ["written", "skipped"]
+
+
 def test_only_a_file_with_nothing_else_may_be_replaced(tmp_path):
     layout = write(tmp_path, "out.mat", VALUES, describe(VALUES, "xyz"))
     mat.check_replaceable(tmp_path / "out.mat", layout)
@@ -189,6 +195,7 @@ def test_changed_bytes_give_an_error_or_the_same_values(tmp_path, dtype, compres
     assert refused > 80
 
 
+@pytest.mark.slow
 def test_version_5_needs_neither_scipy_nor_h5py(tmp_path):
     scipy.io.savemat(tmp_path / "in.mat", {"v": VALUES})
     script = (
@@ -204,6 +211,7 @@ def test_version_5_needs_neither_scipy_nor_h5py(tmp_path):
 
 
 @pytest.mark.parametrize("compress", ["none", "gzip"])
+@pytest.mark.slow
 def test_changed_bytes_of_version_73_are_never_an_internal_error(tmp_path, compress):
     write(tmp_path, "in.mat", VALUES, describe(VALUES, "xyz", native=Header(V73)), compress=compress)
     assert_survives_mutation(tmp_path / "in.mat", (tmp_path / "in.mat").stat().st_size, "out.npy")

@@ -128,13 +128,25 @@ def test_damage_is_refused(tmp_path):
         read(tmp_path / "in.mgz")
 
 
+@pytest.mark.slow
 def test_changed_header_and_footer_bytes(tmp_path):
     path = save(tmp_path / "in.mgh", ramp(2, 2, 2, 2), FRAMES + COLOURS + COMMAND)
     assert_survives_mutation(path, path.stat().st_size, "out.mgh")
 
 
-def test_a_shape_that_leaves_voxels_over_is_refused(tmp_path):
-    path = save(tmp_path / "in.mgh", ramp(4, 6, 8))
+@pytest.mark.parametrize(
+    ("rest", "dropped"),
+    [(bytes(384), []), (bytes(100_001), []), (b"a remark " * 31, ["unreadable tags"])],
+    ids=len,
+)
+def test_padding_and_stray_bytes_are_passed_over(tmp_path, rest, dropped):
+    path = save(tmp_path / "in.mgz", ramp(4, 6, 8), rest)
+    assert report("max", path, tmp_path / "out.mgz", "--factor", "2")["metadata_dropped"] == dropped
+
+
+@pytest.mark.parametrize(("length", "tags"), [(8, b""), (2000, COMMAND)], ids=["bare", "tagged"])
+def test_a_shape_that_leaves_voxels_over_is_refused(tmp_path, length, tags):
+    path = save(tmp_path / "in.mgh", ramp(4, 6, length), tags)
     patch(path, 4, ">i", 3)
     with pytest.raises(InputError, match="describes"):
         read(path)

@@ -4,6 +4,7 @@ import struct
 
 import mrcfile
 import nibabel as nib
+import nrrd
 import numpy as np
 import pytest
 from mrcfile.dtypes import get_ext_header_dtype
@@ -207,6 +208,7 @@ def test_damage_is_refused(tmp_path):
             read(path)
 
 
+@pytest.mark.slow
 def test_changed_header_bytes(tmp_path):
     path = save(tmp_path / "in.mrc", ramp(4, 5, 6), np.frombuffer(b"X,Y,Z".ljust(80), "V1"), nxstart=3)
     assert_survives_mutation(path, 230, "out.mrc")
@@ -290,10 +292,21 @@ def test_the_output_overlays_in_imod(tmp_path, version, flags, exttyp, exact):
     output, _ = pool(path)
     (before, was_turned), (after, turned) = as_imod_sees(path), as_imod_sees(output)
     assert turned == was_turned
+    if exact:
+        valid_header(output)
     # Where IMOD and ChimeraX disagree on the sign of another writer's origin, ChimeraX gets the exact one.
     np.testing.assert_allclose(after, before + np.array([0.5, 1, 1.5]) * (1 if exact else -1))
     if flags is None:
         np.testing.assert_allclose(world(output, [0, 0, 0]), world(path, [0.5] * 3))
+
+
+def test_a_skewed_cell_claims_no_anatomy(tmp_path):
+    path = save(tmp_path / "in.map", ramp(4, 4, 4), cellb=(90, 100, 90), origin=(10, 20, 30))
+    assert nib.load(pool(path, "out.nii")[0]).header["sform_code"] == 2
+    header = nrrd.read_header(str(pool(path, "out.nrrd")[0]))
+    assert "space" not in header
+    np.testing.assert_allclose(header["space origin"] * 1e7, world(path, [0.5] * 3), rtol=1e-6)
+    assert nib.load(pool(tmp_path / "out.nrrd", "again.nii")[0]).header["sform_code"] == 2
 
 
 def test_the_origin_of_a_header_from_before_the_signature(tmp_path):

@@ -35,6 +35,7 @@ def stored_values(image):
     return np.stack([values[name] for name in values.dtype.names], -1) if values.dtype.names else values
 
 
+@pytest.mark.slow
 def test_public_files_are_read_as_nibabel_reads_them_and_keep_their_headers(corpus, tmp_path):
     entries = corpus_entries(corpus, "nifti")
     assert entries
@@ -251,6 +252,7 @@ def test_a_header_that_claims_terabytes_is_refused(tmp_path, name):
 
 
 @pytest.mark.parametrize("kind", [nib.Nifti1Image, nib.Nifti2Image])
+@pytest.mark.slow
 def test_changed_header_bytes(tmp_path, capfd, kind):
     image = kind(ramp(3, 4, 5, 2), OBLIQUE)
     image.set_qform(OBLIQUE, 1)
@@ -346,6 +348,14 @@ def test_summed_vectors_keep_their_frame(tmp_path, intent):
     path = save_nifti(tmp_path / "in.nii", np.ones((4, 4, 4, 1, 3), "f4"), sform=OBLIQUE, intent_code=intent)
     output, _ = halved(path, "out.nii", method="sum")
     assert sitk.ReadImage(output)[0, 0, 0] == tuple(8 * part for part in sitk.ReadImage(path)[0, 0, 0])
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("rest", [bytes(384), bytes(100_001), b"\n", b"a remark " * 31], ids=len)
+def test_padding_and_stray_bytes_are_passed_over(tmp_path, pack, rest):
+    path = save_nifti(tmp_path / "in.nii", ramp(4, 6, 8))
+    path.write_bytes(pack(path.read_bytes() + rest))
+    np.testing.assert_array_equal(read(path)[1], ramp(4, 6, 8))
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

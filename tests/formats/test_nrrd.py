@@ -13,6 +13,7 @@ from poolcli.formats.nrrd import open_source
 from poolcli.model.geometry import Geometry, Placement
 from tests.command import invoke, report
 from tests.formats.harness import (
+    HALVING,
     OBLIQUE,
     assert_checksum_is_checked,
     assert_itk_overlays,
@@ -207,6 +208,7 @@ def test_damaged_compressed_data(tmp_path):
         read(save(tmp_path / "in.nrrd", data=content, encoding="bzip2"))
 
 
+@pytest.mark.slow
 def test_changed_header_bytes(tmp_path):
     path = save(
         tmp_path / "in.nrrd",
@@ -328,6 +330,16 @@ def test_diffusion_fields_are_kept_or_reported(tmp_path):
     output, found = halved(path, "mixed.nrrd", "--factor", "n=2")
     assert found["metadata_dropped"] == names
     assert b"DWMRI" not in output.read_bytes()
+
+
+def test_the_reference_geometry_of_a_segmentation_follows_the_grid(tmp_path):
+    key, old = "Segmentation_ConversionParameters", "1;0;0;0;0;1;0;0;0;0;1;0;0;0;0;1;0;9;0;9;0;9;"
+    pair = f"{key}:=Reference image geometry|{old}|A note.&Smoothing factor|0.5|Another.&"
+    path = save(tmp_path / "in.seg.nrrd", "space: RAS", DIRECTIONS, ORIGIN, pair)
+    _, numbers, rest = nrrd.read_header(str(halved(path, "out.nrrd", method="mode")[0]))[key].split("|", 2)
+    expected = [*(OBLIQUE @ HALVING).ravel(), 0, 1, 0, 2, 0, 3]
+    assert list(map(float, numbers.split(";")[:-1])) == pytest.approx(expected)
+    assert rest == "A note.&Smoothing factor|0.5|Another.&"
 
 
 def test_labels_stay_declared(tmp_path):

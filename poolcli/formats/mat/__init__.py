@@ -66,7 +66,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     volume = widen_type(replace(volume, scaling=None), target, _HELD_TYPES)
     codec = choose_compression(target, ("gzip",))
     asked = (target.name or "").strip("/") or "data"
-    name = _variable_name(asked)
+    name = stored_name(asked)
     warnings: tuple[str, ...] = ()
     if name != asked:
         warnings += (f"MATLAB does not allow the name {asked}, so the variable is called {name}.",)
@@ -74,15 +74,8 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     if header.version == V5 and volume.nbytes <= v5.MAX_BYTES:
         copies = (volume.dtype.kind == "c") + (2.1 if codec else 0)
         access = Access(ordered=codec is not None, block_copies=copies)
-        return Layout(
-            volume,
-            moved_from,
-            files,
-            access,
-            bool(codec),
-            warnings + unchunked_warnings(target),
-            _V5Plan(name),
-        )
+        warnings += unchunked_warnings(target)
+        return Layout(volume, moved_from, files, access, bool(codec), warnings, _V5Plan(name))
     from poolcli.formats.mat import v73
 
     if target.chunks is not None:
@@ -93,8 +86,9 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     return Layout(volume, moved_from, files, plan.access, bool(codec), warnings, plan)
 
 
-def _variable_name(asked: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_]", "_", asked.rpartition("/")[2])
+def stored_name(asked: str) -> str:
+    """The nearest name that MATLAB allows."""
+    name = re.sub(r"[^A-Za-z0-9_]", "_", asked.strip("/").rpartition("/")[2]) or "data"
     if not name[0].isalpha() or name in _KEYWORDS:
         name = f"x{name}"
     return name[:_MAX_NAME_LENGTH]
@@ -110,17 +104,13 @@ def create_sink(layout: Layout, path: Path) -> Sink:
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
-    if not path.exists():
-        return
     advice = "Choose another name, or remove the file yourself."
     version, order = variables.read_version(path) if path.is_file() else (V73, "")
     if version == V5:
         try:
             others = [each.name for each in v5.scan(path, order) if each.name != layout.details.name]
         except InputError as error:
-            raise OutputError(
-                path, f"it is damaged, so --force cannot tell what it holds. {advice}"
-            ) from error
+            raise OutputError(path, f"it is damaged, and may hold other arrays. {advice}") from error
     elif version is None and variables.is_version_4(path):
         others = ["those of a version 4 MAT-file"]
     else:
@@ -130,4 +120,4 @@ def check_replaceable(path: Path, layout: Layout) -> None:
         return
     if others:
         listing = ", ".join(others[:5]) + (f" and {len(others) - 5} more" if len(others) > 5 else "")
-        raise OutputError(path, f"it holds other arrays ({listing}), which --force never removes. {advice}")
+        raise OutputError(path, f"it holds other arrays ({listing}). {advice}")

@@ -37,7 +37,8 @@ from poolcli.formats.nifti.header import (
 from poolcli.formats.nifti.pairs import find_half, find_mat, half_name, half_named, spm_affines
 from poolcli.formats.nifti.writing import create_sink, plan_output
 from poolcli.formats.raw import RawSource
-from poolcli.formats.streams import open_content, open_voxels
+from poolcli.formats.streams import open_content
+from poolcli.formats.trailing import open_last_voxels
 from poolcli.formats.vectors import may_be_vectors
 from poolcli.model.geometry import Frame, Geometry, Placement
 from poolcli.model.metadata import Entry
@@ -72,10 +73,7 @@ def open_source(path: Path, pick: str | None) -> Source:
         )
     # Bare voxels may happen to start as a gzip stream does.
     bare = voxel_path.suffix.lower() == ".img" and voxel_path.stat().st_size == offset + volume.nbytes
-    if paired and bare:
-        source: Source = RawSource(voxel_path, offset, volume)
-    else:
-        source = open_voxels(voxel_path, offset, volume, exact=True)
+    source = (RawSource if paired and bare else open_last_voxels)(voxel_path, offset, volume)
     source.files, source.warnings = tuple(files), (*warnings, *source.warnings)
     return source
 

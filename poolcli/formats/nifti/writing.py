@@ -223,21 +223,17 @@ def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> set[str]:
     geometry = volume.geometry
     affine = geometry.ras_affine(volume.xyz)
     sizes = np.linalg.norm(affine[:3, :3], axis=0)
-    code = SCANNER if geometry.oriented else ALIGNED
+    code = SCANNER if geometry.oriented and geometry.anatomical else ALIGNED
     header.set_sform(affine, code)
     header["pixdim"][1:4] = sizes
     if is_square(affine):  # A qform cannot hold shear.
         header.set_qform(affine, code)
 
-    time, time_unit = volume.placement("t"), geometry.time_unit
-    step, start = time.step, time.start
-    if time_unit in _NEAREST_TIME_UNIT:
-        step, start = (
-            convert_time(value, time_unit, _NEAREST_TIME_UNIT[time_unit]) for value in (step, start)
-        )
-        time_unit = _NEAREST_TIME_UNIT[time_unit]
-    header["pixdim"][4], header["toffset"] = step, start
-    time_code = TIME_CODES.get(time_unit or "", 0) if time.spacing else 0
+    time, given_unit = volume.placement("t"), geometry.time_unit or "s"
+    time_unit = _NEAREST_TIME_UNIT.get(given_unit, given_unit)
+    header["pixdim"][4] = convert_time(time.step, given_unit, time_unit)
+    header["toffset"] = convert_time(time.start, given_unit, time_unit)
+    time_code = TIME_CODES[time_unit] if time.spacing and geometry.time_unit else 0
     header["xyzt_units"] = LENGTH_CODES.get(geometry.unit or "", 0) | time_code
 
     if volume.labels:
@@ -262,11 +258,8 @@ def _serialise(header: Nifti1Header, extensions: tuple[Extension, ...], paired: 
     parts = [b"\1\0\0\0" if extensions else bytes(4)]
     for code, content in extensions:
         padding = bytes(-(len(content) + 8) % 16)
-        parts += [
-            struct.pack(f"{header.endianness}ii", 8 + len(content) + len(padding), code),
-            content,
-            padding,
-        ]
+        size = 8 + len(content) + len(padding)
+        parts += [struct.pack(f"{header.endianness}ii", size, code), content, padding]
     header["magic"] = header.pair_magic if paired else header.single_magic
     header["vox_offset"] = 0 if paired else len(header.binaryblock) + sum(map(len, parts))
     return b"".join([header.binaryblock, *parts])

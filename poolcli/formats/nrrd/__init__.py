@@ -190,11 +190,8 @@ def _custom_entries(header: Header, volume: Volume) -> tuple[Entry, ...]:
     for key, value in header.pairs.items():
         name = readable(entry_name(key))
         is_unset = _NIFTI_KEY.fullmatch(key) and value in ("", "0")
-        if (
-            _REPEATED_KEY.fullmatch(key)
-            or is_unset
-            or (key == LABEL_KEY and value in (*LABEL_VALUES, "1007"))
-        ):
+        is_understood = key == LABEL_KEY and value in (*LABEL_VALUES, "1007")
+        if _REPEATED_KEY.fullmatch(key) or is_unset or is_understood:
             continue
         if SEGMENTATION_KEY.match(key):
             entries[name] = Entry(name, of_labels=True)
@@ -301,19 +298,16 @@ def _oriented(geometry: Geometry, affine: np.ndarray, header: Header, xyz: list[
     for axis in xyz:
         if axis is not None:
             geometry = geometry.with_placement(axis, oriented.placements[axis])
-    return replace(geometry, position=oriented.position)
+    return replace(geometry, position=oriented.position, anatomical=header.space() in SIGNS_TO_RAS)
 
 
 def _in_space(geometry: Geometry, header: Header, axes: str) -> Geometry:
     directions = header.fields["space directions"]
     origin = _origin(header, np.zeros(directions.shape[1]))
     space_units = header.fields.get("space units", [])
-    if (
-        "t" in axes
-        and directions.shape[1] > 3
-        and 0 < (step := float(directions[axes.index("t"), 3])) < math.inf
-    ):
-        geometry = geometry.with_placement(axes.index("t"), Placement(step, float(origin[3])))
+    time = axes.find("t")
+    if time >= 0 and directions.shape[1] > 3 and 0 < directions[time, 3] < math.inf:
+        geometry = geometry.with_placement(time, Placement(float(directions[time, 3]), float(origin[3])))
         geometry = replace(geometry, time_unit=time_unit("".join(space_units[3:4])))
 
     xyz = [axes.index(letter) if letter in axes else None for letter in "xyz"]
@@ -330,11 +324,7 @@ def _in_space(geometry: Geometry, header: Header, axes: str) -> Geometry:
 
     geometry = replace(geometry, unit=length_unit("".join(space_units[:1])))
     own = directions[present, :count]
-    if (
-        header.space() not in SIGNS_TO_RAS
-        and own.shape[0] <= count
-        and (np.sign(own) == np.eye(*own.shape)).all()
-    ):
+    if header.space() not in SIGNS_TO_RAS and np.array_equal(np.sign(own), np.eye(count)[: len(own)]):
         # Plain axes in a space with no anatomical meaning: a voxel size and an origin say it all.
         for edge, axis in enumerate(present):
             geometry = geometry.with_placement(axis, Placement(float(own[edge, edge]), float(origin[edge])))

@@ -53,6 +53,7 @@ _FAMILY = re.compile(r"Segment(ation_|(?=\d+_))|DWMRI_(gradient|B-matrix|NEX)_|M
 _WRITERS_COMMENT = re.compile(
     r"#\s*($|Complete NRRD file format|http://teem|This NRRD file was generated|on \d{4}-|Created by )"
 )
+_SEVERAL_FILES = re.compile(r"LIST(\s+\d)?|.*%\d*d.*(\s+-?\d+){3,4}")
 _MAX_LINES = 2**18
 _MAX_FIELD_BYTES = 2**16
 _KNOWN_FIELDS = (
@@ -156,9 +157,7 @@ def read_header(file: BinaryIO, path: Path) -> Header:
         if ":=" in line and (name is None or value.startswith("=")):
             key, _, value = line.partition(":=")
             pairs[key] = value
-        elif name == "data file" and re.fullmatch(
-            r"LIST(\s+\d)?|.*%\d*d.*(\s+-?\d+){3,4}", value.strip()[:4096]
-        ):
+        elif name == "data file" and _SEVERAL_FILES.fullmatch(value.strip()[:4096]):
             raise InputError(
                 path, "its voxels are spread over several files. Join them with: unu save -f nrrd."
             )
@@ -180,17 +179,13 @@ def read_header(file: BinaryIO, path: Path) -> Header:
 
 
 def _read_line(file: BinaryIO, path: Path) -> bytes:
-    pieces = [file.readline(2**16)]
-    while (
-        pieces[-1]
-        and not pieces[-1].endswith(b"\n")
-        and b"\0" not in pieces[-1]
-        and file.tell() <= MAX_METADATA_BYTES
-    ):
-        pieces.append(file.readline(2**16))
-    if b"\0" in pieces[-1] or file.tell() > MAX_METADATA_BYTES:
-        raise damaged(path, "its header is not text, or is over 256 MiB long")
-    return b"".join(pieces)
+    """In pieces, so that a file which is not text is refused before much of it is in memory."""
+    line = bytearray()
+    while not line.endswith(b"\n") and (piece := file.readline(2**16)):
+        if b"\0" in piece or file.tell() > MAX_METADATA_BYTES:
+            raise damaged(path, "its header is not text, or is over 256 MiB long")
+        line += piece
+    return bytes(line)
 
 
 def _check(fields: dict[str, Any], path: Path) -> None:

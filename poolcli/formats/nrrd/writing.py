@@ -47,6 +47,7 @@ _ALWAYS_KEPT = (
     *(Fact.TIME_STEP, Fact.LABELS, Fact.VECTOR_FRAME, Fact.DESCRIPTION),
 )
 _MAX_CONTENT = 4096
+_REFERENCE_GEOMETRY = re.compile(r"(?<=Reference image geometry\|)[^|&]+")
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -133,32 +134,30 @@ def _new_header(volume: Volume) -> Header:
 
     geometry, spatial = volume.geometry, list(volume.spatial_axes)
     placements = [geometry.placements[axis] for axis in spatial]
-    if geometry.oriented or any(
-        placement.spacing or placement.pooled or placement.start for placement in placements
-    ):
+    if geometry.oriented or any(each.spacing or each.pooled or each.start for each in placements):
         count = len(spatial)
         directions = fields["space directions"] = np.full((volume.ndim, count), np.nan)
         if geometry.oriented:
-            columns = (geometry.affine(volume.xyz)[:3].T * FRAME_SIGNS["LPS"])[:, :count]
+            # A grid that is merely turned keeps its own numbers, as one without directions does.
+            signs = FRAME_SIGNS["LPS" if geometry.anatomical else geometry.frame]
+            columns = (geometry.affine(volume.xyz)[:3].T * signs)[:, :count]
             directions[spatial], fields["space origin"] = columns[:count], columns[3]
-            fields.update({"space": LPS} if count == 3 else {"space dimension": count})
         else:
-            fields["space dimension"] = count
             directions[spatial] = np.diag([placement.step for placement in placements])
             fields["space origin"] = [placement.start for placement in placements]
+        in_body = geometry.oriented and geometry.anatomical and count == 3
+        fields.update({"space": LPS} if in_body else {"space dimension": count})
         if geometry.unit:
             fields["space units"] = [geometry.unit] * count
 
-    time = volume.placement("t")
-    if time.spacing:
-
-        def on_time_axis(value: object, other: object) -> list[object]:
-            return [value if letter == "t" else other for letter in volume.axes]
-
-        fields["spacings"] = on_time_axis(time.spacing, np.nan)
-        fields["axis mins"] = on_time_axis(time.start, np.nan)
-        fields["centerings"] = on_time_axis("node", "???")
-        fields["units"] = on_time_axis(geometry.time_unit or "", "")
+    if (time := volume.placement("t")).spacing:
+        for name, value, elsewhere in (
+            ("spacings", time.spacing, np.nan),
+            ("axis mins", time.start, np.nan),
+            ("centerings", "node", "???"),
+            ("units", geometry.time_unit or "", ""),
+        ):
+            fields[name] = [value if letter == "t" else elsewhere for letter in volume.axes]
     return Header(fields, {})
 
 
@@ -192,9 +191,8 @@ def _inherit(old: Header, volume: Volume) -> Header:
 def _add_directions(fields: dict[str, Any], old: Header, volume: Volume) -> np.ndarray:
     """Move a file that has a space and no directions. ITK refuses spacings there."""
     spatial = list(volume.spatial_axes)
-    count = fields.get(
-        "space dimension", 4 if fields.get("space", "").lower().endswith(("st", "time")) else 3
-    )
+    has_time = fields.get("space", "").lower().endswith(("st", "time"))
+    count = fields.get("space dimension", 3 + has_time)
     directed = np.zeros(volume.ndim, bool)
     if len(spatial) <= count <= 4 and len(fields.get("space origin", range(count))) == count:
         directed[spatial] = True
@@ -253,12 +251,16 @@ def _move_axes(fields: dict[str, Any], old: Header, volume: Volume, directed: np
 
 
 def _true_pairs(pairs: dict[str, str], volume: Volume, pooled: np.ndarray) -> dict[str, str]:
-    """The custom fields that pooling left true, with 3D Slicer's extents brought up to date."""
+    """The custom fields that pooling left true, with 3D Slicer's account of the grid brought up to date."""
     names = {entry.name for entry in volume.entries}
     kept = {key: value for key, value in pairs.items() if readable(entry_name(key)) in names}
-    for key in filter(SEGMENTATION_KEY.match, kept) if pooled.any() else ():
+    extent = [limit for axis in volume.spatial_axes for limit in (0, volume.shape[axis] - 1)]
+    for key in filter(SEGMENTATION_KEY.match, kept) if pooled.any() or volume.geometry.restated else ():
         if key.endswith("_Extent"):
-            kept[key] = " ".join(f"0 {volume.shape[axis] - 1}" for axis in volume.spatial_axes)
+            kept[key] = " ".join(map(str, extent))
         elif key.endswith("_ReferenceImageExtentOffset"):
             kept[key] = "0 0 0"
+        elif key.endswith("_ConversionParameters"):
+            numbers = [*volume.geometry.ras_affine(volume.xyz).ravel().tolist(), *extent]
+            kept[key] = _REFERENCE_GEOMETRY.sub("".join(f"{number};" for number in numbers), kept[key])
     return kept
