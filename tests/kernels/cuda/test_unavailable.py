@@ -23,7 +23,7 @@ def test_the_command_gives_one_error_and_no_output(tmp_path, flags, device):
 
 def test_python_gets_a_resource_error():
     done = python("-c", "import poolcli; poolcli.pool([1.0, 2.0], 'avg', factor=2, device='cuda')", **NO_GPU)
-    assert done.stderr.splitlines()[-1].startswith("poolcli.errors.ResourceError: --device cuda")
+    assert done.stderr.splitlines()[-1].startswith('poolcli.errors.ResourceError: device="cuda"')
 
 
 def test_a_cpu_run_imports_nothing_of_cuda():
