@@ -33,7 +33,7 @@ def markdown(table: Table) -> str:
 
 
 def _machine() -> str:
-    from poolcli.kernels.cpu.loading import host_cpu
+    from poolcli.kernels.cpu.specs import host_cpu
 
     _, cpu, features = host_cpu()
     vectors = next(

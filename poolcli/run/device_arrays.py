@@ -11,8 +11,8 @@ import numpy as np
 from poolcli.errors import DataError, UsageError
 from poolcli.kernels.cuda.gpu import Gpu, open_gpu
 from poolcli.kernels.cuda.libraries import Layout, library_of
-from poolcli.kernels.cuda.program import dense_pitches
-from poolcli.kernels.cuda.resident import ResidentRun
+from poolcli.kernels.cuda.steps import ResidentRun
+from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.operation import Operation
 from poolcli.model.volume import Volume
 from poolcli.options import Command, Options, parse_options

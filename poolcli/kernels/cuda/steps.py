@@ -1,4 +1,4 @@
-"""The GPU's step for host arrays, which travel in pieces through pinned buffers."""
+"""Runs an operation on the GPU: on host arrays, in pieces through pinned buffers, or on arrays already there."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from poolcli.errors import ResourceError
 from poolcli.kernels.cuda.gpu import Gpu, Launcher, open_gpu
-from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, Program, aligned
+from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, Program, View, aligned
 from poolcli.kernels.cuda.recipes import (
     Recipe,
     dense_program,
@@ -23,11 +23,12 @@ from poolcli.kernels.cuda.recipes import (
     transfer_bytes,
     workspace_bytes,
 )
-from poolcli.kernels.tiling import tile_inputs
+from poolcli.kernels.tiling import dense_pitches, tile_inputs
 from poolcli.model.grid import relative, tiles
 from poolcli.model.operation import Operation
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.model.window import input_region
 
 PAIRS = 4
 """So many threads may use the GPU at once, which is enough to fill the bus."""
@@ -140,6 +141,7 @@ def two_channels(gpu: Gpu) -> Iterator[tuple[Channel, Channel]]:
 
 
 PIECE_BYTES = 16 * 2**20
+WORKSPACE_BYTES = 2**30
 # Below this, planning a second piece takes longer than the overlap saves.
 _LEAST_HALVED_BYTES = 2**20
 # A piece holds at least so many times one window, or large windows would be sent once for each output.
@@ -215,3 +217,43 @@ class CudaStep(Step):
             for piece, channel in zip(tiles(region, self._pieces[block]), itertools.cycle(channels)):
                 views = dict(zip(needed, tile_inputs(self, inputs, region, piece), strict=True))
                 channel.send(*self._program(piece), views, out[relative(piece, region)])
+
+
+def _view_of(region: Region, whole: View, dtype: np.dtype) -> View:
+    return whole.moved([part.start for part in region], dtype.itemsize)
+
+
+class ResidentRun:
+    """All that does not depend on the arrays' addresses, worked out once. The output is dense."""
+
+    def __init__(self, gpu: Gpu, operation: Operation, pitches: Sequence[tuple[int, ...]]) -> None:
+        recipe = Recipe(operation)
+        most = max(WORKSPACE_BYTES, _LEAST_WINDOWS * workspace_bytes(recipe, (1,) * len(recipe.shape)))
+        piece = largest_piece(recipe, recipe.shape, lambda piece: workspace_bytes(recipe, piece) <= most)
+        out, programs = View(dense_pitches(recipe.shape), Buffer.OUT), []
+        for region in tiles(tuple(slice(0, length) for length in recipe.shape), piece):
+            inputs = [
+                _view_of(input_region(reaches, region) if reaches else region, View(own, Buffer(at)), dtype)
+                for at, (reaches, own, dtype) in enumerate(
+                    zip(recipe.reaches, pitches, recipe.input_types, strict=True)
+                )
+            ]
+            programs.append(recipe.program(region, inputs, _view_of(region, out, recipe.dtype)))
+        self.shape = recipe.shape
+        self.workspace_bytes = max(program.workspace_bytes for program in programs)
+        self._gpu = gpu
+        self._fallible = programs[0] if programs[0].can_fail else None
+        with gpu:
+            self._launchers = [gpu.launcher(launch) for program in programs for launch in program.launches]
+
+    def queue(self, addresses: Sequence[int], stream: int) -> None:
+        """Waits for the result only if it may have to be refused. The GPU must be entered."""
+        if self._fallible:
+            self._gpu.clear(addresses[Buffer.WORKSPACE], TROUBLE_BYTES, stream)
+        for launch in self._launchers:
+            launch(addresses, stream)
+        if self._fallible:
+            trouble = np.empty(TROUBLE_BYTES, np.uint8)
+            self._gpu.download(trouble, addresses[Buffer.WORKSPACE], stream)
+            self._gpu.synchronize(stream)
+            self._fallible.raise_trouble(trouble)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import poolcli
-from poolcli.kernels.cuda import libraries, resident
+from poolcli.kernels.cuda import libraries, steps
 from poolcli.kernels.cuda.gpu import open_gpu
 from poolcli.run import device_arrays
 from tests import oracle
@@ -73,8 +73,8 @@ def test_strides_are_honoured(mirrored, view):
 
 
 def test_a_large_workspace_is_used_in_turns(mirrored, monkeypatch):
-    monkeypatch.setattr(resident, "WORKSPACE_BYTES", 512)
-    monkeypatch.setattr(resident, "_LEAST_WINDOWS", 1)
+    monkeypatch.setattr(steps, "WORKSPACE_BYTES", 512)
+    monkeypatch.setattr(steps, "_LEAST_WINDOWS", 1)
     x = voxels((9, 10, 11), "f4", 0, "ties")
     check(x[::-1, :, ::-1], Mirrored(x, VIEWS["reversed"]), Mirrored, Mirrored.get)
 
