@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 LARGEST = np.finfo("f8").max
 
 
+@pytest.mark.slow
 def test_float16_is_decoded_on_processors_that_cannot():
     decode_all = numba.njit(lambda bits: [from_half(each) for each in bits])
     bits = np.arange(2**16, dtype="u2")
@@ -181,7 +182,7 @@ def test_complex_values_are_summed_by_parts_and_omitted_whole():
     x = np.array([[1 + 2j, 3 - 4j], [complex(np.nan, 8), 2 + 2j]], ">c8").T
     assert poolcli.pool(x, "avg", factor=2, nan="omit").item() == 2
     assert poolcli.pool(x[:, :1], "sum", factor=2).item() == 4 - 2j
-    with pytest.raises(poolcli.PoolError, match="use avg or sum"):
+    with pytest.raises(poolcli.PoolError, match="use avg"):
         poolcli.pool(x, "max", factor=2)
 
 

@@ -45,12 +45,14 @@ def check_backward(case, method, options, block=None, device=None):
 
 @pytest.mark.parametrize("method", METHODS)
 @given(case=cases(dtypes=["f4", "i2"], most_work=2000), block=BLOCKS, data=st.data())
+@pytest.mark.slow
 def test_every_window_equals_the_oracle(method, case, block, data):
     check_forward(case, method, data.draw(rules(method, skipping=False)), block)
 
 
 @pytest.mark.parametrize("method", GRADIENTS)
 @given(data=st.data())
+@pytest.mark.slow
 def test_every_window_s_gradient_equals_the_oracle(method, data):
     flavours = ("ties", "tame") if method == "lp" else ("mixed", "ties", "tame")
     case = data.draw(cases(dtypes=["f4"], flavours=flavours, most_work=2000))
@@ -71,6 +73,7 @@ def test_the_gradient_of_a_linear_method_is_its_transpose(method, case, count_pa
     ("method", "options"), [("max", {}), ("min", {}), ("lp", {}), ("lp", {"power": 3.5})]
 )
 @given(case=cases(dtypes=["f8"], flavours=["tame"], most_work=2000))
+@pytest.mark.slow
 def test_gradients_match_finite_differences(method, options, case):
     options = options | case.options
     dzdy = voxels([len(along) for along in case.windows], "f8", 2, "tame")

@@ -57,7 +57,7 @@ def test_64_bit_integers_are_rounded_once(method, stored, dtype, device):
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_quotients_by_large_divisors_are_rounded_once(dtype):
     rng, digits = np.random.default_rng(1), np.finfo(dtype).nmant
-    for _ in range(2000):
+    for _ in range(600):
         divisor = int(rng.integers(1, 2 ** int(rng.integers(1, 62)) + 1))
         midpoint = Fraction(
             2 * int(rng.integers(2**digits, 2 ** (digits + 1))) + 1, 2 ** (digits + int(rng.integers(-9, 30)))

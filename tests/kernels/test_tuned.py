@@ -69,6 +69,7 @@ def test_pooling(method, dtype, seed):
 
 
 @pytest.mark.parametrize(("method", "dtype", "seed"), draws(GRADIENTS, 5))
+@pytest.mark.slow
 def test_gradients(method, dtype, seed):
     with tuned_kernels():
         for case, rules, block in volumes(method, dtype, seed, ["ties", "tame"]):
