@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-quick lint test-install bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
+.PHONY: demo test test-quick test-windows lint test-install bench test-cuda-sim test-cuda bench-cuda cuda-simulate cuda-compile
 
 demo: $(VENV)/.runtime
 	mkdir -p demo_output
@@ -14,6 +14,10 @@ test: lint
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
+
+# On a Windows build of Python under Wine. It needs wine and micromamba on the PATH.
+test-windows: | $(BIN)/python
+	PYTHON=$(BIN)/python tests/wine.sh -m pytest -q $(PYTEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
