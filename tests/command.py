@@ -1,8 +1,11 @@
 """Runs the poolcli command: in this process where that shows enough, else as a process of its own."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from click.testing import CliRunner
@@ -11,6 +14,19 @@ from poolcli.cli.commands import poolcli
 
 EXECUTABLE = [sys.executable, "-m", "poolcli"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs what only Linux and macOS have")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="tests what only Windows does")
+
+
+def _can_make_symlinks():
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(OSError):
+        os.symlink("target", link := os.path.join(folder, "link"))
+        return os.path.islink(link)
+    return False
+
+
+needs_symlinks = pytest.mark.skipif(
+    not _can_make_symlinks(), reason="Wine makes no symbolic links, and Windows only with a privilege"
+)
 
 
 def invoke(*arguments, status=0, stdin=None, bugs=False):

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from poolcli.storage import disk, local
+from tests.storage.support import unsupported
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.register_profile(
     "seeded", settings.get_profile("quick"), suppress_health_check=list(HealthCheck), print_blob=True
@@ -43,3 +46,13 @@ def _kernel_cache():
         )
         patch.delenv("POOLCLI_DEVICE", raising=False)
         yield
+
+
+@pytest.fixture(params=["full", "plain renames", "bare"])
+def file_system(request, monkeypatch):
+    """As a local disk; as NFS; and as a file system with neither links nor locks."""
+    if request.param != "full":
+        monkeypatch.setattr(disk, "_rename", lambda *_: False)
+    if request.param == "bare":
+        monkeypatch.setattr(os, "link", unsupported)
+        monkeypatch.setattr(local, "_lock", unsupported)

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -11,14 +12,16 @@ import nibabel
 import numpy as np
 import pytest
 
-from tests.command import EXECUTABLE, invoke
+from tests.command import EXECUTABLE, invoke, posix_only, spawn
 
 ROOT = Path(__file__).parent.parent
 PAGES = [f"docs/{name}.md" for name in ("pooling", "reports", "frameworks")]
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.MULTILINE | re.DOTALL
+    )
 
 
 def commands(page):
@@ -29,7 +32,7 @@ def commands(page):
 @pytest.fixture(autouse=True)
 def _checkout(tmp_path, monkeypatch):
     """A folder with the samples in it, and poolcli on the path."""
-    (tmp_path / "sample_data").symlink_to(ROOT / "sample_data")
+    shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
     launcher = tmp_path / ".bin" / "poolcli"
     launcher.parent.mkdir()
     launcher.write_text(f'#!/bin/sh\nexec {shlex.join(EXECUTABLE)} "$@"\n')
@@ -47,18 +50,19 @@ def run_script(script):
 
 
 def test_the_readmes_commands():
-    assert "Warning" not in run_script("\n".join(commands("README.md"))).stderr
+    for line in commands("README.md"):
+        assert "Warning" not in spawn(*shlex.split(line, comments=True)[1:]).stderr
     assert nibabel.load("pooled.nii").shape == (48, 60, 28)
     assert sorted(os.listdir("small")) == ["foam.h5", "stack.tif"]
 
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
-        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (
                     page.name
                 )
@@ -73,6 +77,7 @@ RECIPE_OUTPUTS = [
 ]
 
 
+@posix_only
 @pytest.mark.parametrize(
     ("script", "outputs"),
     list(zip(blocks("docs/recipes.md", "sh"), RECIPE_OUTPUTS, strict=True)),

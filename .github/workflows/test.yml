@@ -45,7 +45,7 @@ jobs:
       # Only what poolcli runs on is held low. The packages that just the tests need stay new.
       - if: matrix.dependencies == 'lowest'
         run: >-
-          uv pip compile pyproject.toml --extra zarr --extra cluster --resolution lowest-direct --no-deps
+          uv pip compile pyproject.toml --extra zarr --extra cluster --resolution lowest-direct
           --output-file lowest.txt
       - run: uv pip install --editable ".[dev]" ${{ matrix.dependencies == 'lowest' && '--constraints lowest.txt' || '' }}
       - run: python -m pytest -q -n auto --dist worksteal

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import pytest
 
 import poolcli
 from poolcli.cli.commands import poolcli as commands
-from tests.command import invoke, report, spawn
+from tests.command import invoke, posix_only, report, spawn
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
 CALL = ("avg", "-k", 3, 2, 2, "-s", 2, "in.nii", "out.nii")
@@ -186,7 +185,7 @@ def test_shell_completion(words, offered):
 def run_with_an_eager_bar(*arguments, on_terminal):
     """All that the command prints, if the bar does not wait for the run to be long."""
     script = "from poolcli.cli import progress; progress._DELAY_SECONDS = 0; from poolcli.__main__ import *; main()"
-    reader, writer = pty.openpty() if on_terminal else os.pipe()
+    reader, writer = os.openpty() if on_terminal else os.pipe()
     environment = {
         name: value for name, value in os.environ.items() if "COLOR" not in name and "TTY" not in name
     }
@@ -206,6 +205,7 @@ def run_with_an_eager_bar(*arguments, on_terminal):
     return shown.decode()
 
 
+@posix_only
 def test_a_terminal_gets_a_progress_bar_and_names_as_plain_text():
     shutil.copy("in.nii", "[red]:smile:\x1b[5m.nii")
     shown = run_with_an_eager_bar(*CALL[:-2], "[red]:smile:\x1b[5m.nii", "out.nii", on_terminal=True)
@@ -215,7 +215,11 @@ def test_a_terminal_gets_a_progress_bar_and_names_as_plain_text():
     assert "\x1b[5m" not in shown
 
 
-def test_a_pipe_or_quiet_gets_no_progress_bar():
+def test_a_pipe_gets_no_progress_bar():
     piped = run_with_an_eager_bar(*CALL, on_terminal=False)
     assert "Written" in piped and "Pooling" not in piped and "\x1b" not in piped
+
+
+@posix_only
+def test_quiet_gets_no_progress_bar():
     assert run_with_an_eager_bar(*CALL, "-qf", on_terminal=True) == ""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from poolcli.run.journal import Journal
-from tests.command import invoke, posix_only, report
+from tests.command import invoke, needs_symlinks, report
 
 VALUES = np.arange(8 * 16 * 16, dtype="u2").reshape(8, 16, 16)
 HALVE = ("max", "--factor", 2)
@@ -89,7 +89,7 @@ def test_a_file_outside_the_folder_is_refused_by_name(kind, target):
     assert np.load("o.npy").max() == VALUES.max()
 
 
-@posix_only
+@needs_symlinks
 @pytest.mark.usefixtures("_private")
 @pytest.mark.parametrize("kind", ["nrrd", "storage", "link", "virtual"])
 def test_symbolic_links_still_serve(kind):

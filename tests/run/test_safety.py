@@ -1,10 +1,6 @@
 """No file is lost: not an input, not an earlier output, whatever stops a run."""
 
-import errno
-import itertools
 import os
-import resource
-import signal
 import subprocess
 import sys
 import threading
@@ -19,9 +15,10 @@ import scipy.io
 import poolcli
 from poolcli.errors import OutputError
 from poolcli.storage import disk, local, transaction
-from poolcli.storage.transaction import PENDING, Transaction
-from tests.command import EXECUTABLE, invoke, posix_only, report, spawn
+from poolcli.storage.transaction import Transaction
+from tests.command import EXECUTABLE, invoke, needs_symlinks, posix_only, report, spawn
 from tests.readers import load, snapshot
+from tests.storage.support import visible
 
 VALUES = np.random.default_rng(2).integers(0, 30000, (8, 20, 24)).astype("i2")
 OUTPUTS = [
@@ -39,9 +36,11 @@ OUTPUTS = [
 ]
 HALVE, COPY = ("avg", "--factor", "2"), ("avg", "--factor", "1")
 
-# The command, which sends itself a signal just before its Nth call of a function.
+KILL = 9
+
+# The command, which sends itself a signal, or dies on the spot, just before its Nth call of a function.
 SIGNALLING = """
-import importlib, itertools, os, sys
+import importlib, itertools, os, signal, sys
 from poolcli.__main__ import main
 number, module, name, nth = sys.argv[1:5]
 del sys.argv[1:5]
@@ -49,7 +48,7 @@ module, calls = importlib.import_module(module), itertools.count(1)
 real = getattr(module, name)
 def signalling(*arguments, **keywords):
     if next(calls) == int(nth):
-        os.kill(os.getpid(), int(number))
+        os._exit(9) if number == "9" else signal.raise_signal(int(number))
     return real(*arguments, **keywords)
 setattr(module, name, signalling)
 main()
@@ -64,25 +63,6 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
-def unsupported(*_):
-    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
-
-
-@pytest.fixture(params=["full", "no renameat2", "bare"])
-def file_system(request, monkeypatch):
-    """As a local disk; as NFS; and as a file system with neither links nor locks."""
-
-    if request.param != "full":
-        monkeypatch.setattr(disk, "_rename", lambda *_: False)
-    if request.param == "bare":
-        monkeypatch.setattr(os, "link", unsupported)
-        monkeypatch.setattr(local, "_lock", unsupported)
-
-
-def visible(files):
-    return {name: content for name, content in files.items() if not name.startswith(".")}
-
-
 def assert_refused(cause, *arguments):
     before = snapshot(Path())
     assert cause in invoke(*HALVE, *arguments, status=1).stderr
@@ -92,7 +72,7 @@ def assert_refused(cause, *arguments):
 def signalled(number, function, nth, *arguments):
     command = [sys.executable, "-c", SIGNALLING, str(int(number)), *function.rsplit(".", 1), str(nth)]
     result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=120)
-    assert result.returncode == (-number if number == signal.SIGKILL else 130), result.stderr
+    assert result.returncode == (KILL if number == KILL else 130), result.stderr
     assert "Traceback" not in result.stderr
 
 
@@ -109,20 +89,21 @@ def test_an_existing_output_is_refused_skipped_or_replaced(here, name):
 
 
 @pytest.mark.parametrize("flag", ["--force", "--skip-existing"])
-def test_an_input_is_never_the_output_by_any_link_or_spelling(here, flag):
+def test_an_input_is_never_the_output_by_any_spelling(here, flag):
     os.mkdir("sub")
+    os.link("in.npy", "hard.npy")
+    names = ["in.npy", "./in.npy", "sub/../in.npy", here / "in.npy", "hard.npy"]
+    for name in names + ["IN.npy"] * os.path.exists("IN.npy"):
+        assert_refused("is the input", "in.npy", name, flag)
+        assert_refused("is the input", name, "in.npy", flag)
+
+
+@needs_symlinks
+@pytest.mark.parametrize("flag", ["--force", "--skip-existing"])
+def test_an_input_is_never_the_output_by_a_symbolic_link(here, flag):
     os.symlink("in.npy", "soft.npy")
     os.symlink(here, "again")
-    os.link("in.npy", "hard.npy")
-    for name in (
-        "in.npy",
-        "./in.npy",
-        "sub/../in.npy",
-        here / "in.npy",
-        "soft.npy",
-        "hard.npy",
-        "again/in.npy",
-    ):
+    for name in ("soft.npy", "again/in.npy"):
         assert_refused("is the input", "in.npy", name, flag)
         assert_refused("is the input", name, "in.npy", flag)
 
@@ -174,6 +155,7 @@ def test_half_a_pair_is_neither_finished_nor_overwritten(name):
     assert_refused("o.img: it exists", "in.npy", name, "--skip-existing")
 
 
+@needs_symlinks
 def test_force_replaces_a_link_and_not_its_target():
     Path("target").write_text("mine")
     os.symlink("target", "o.npy")
@@ -182,19 +164,24 @@ def test_force_replaces_a_link_and_not_its_target():
 
 
 def test_impossible_names_are_plain_errors():
-    os.symlink("loop.npy", "loop.npy")
-    for output in (
-        "absent/o.npy",
-        "in.npy/o.npy",
-        "x" * 300 + ".npy",
-        "x" * 300 + "/o.npy",
-        "loop.npy/o.npy",
-    ):
+    names = ["absent/o.npy", "in.npy/o.npy", "x" * 300 + ".npy", "x" * 300 + "/o.npy"]
+    for name in names + ["o?.npy", "a|b.tif", "<o>.h5", "o*.zarr"] * (sys.platform == "win32"):
+        assert_refused(str(Path(name)), name, "o.npy")
         for flags in ([], ["--skip-existing"]):
-            assert_refused(output, "in.npy", output, *flags)
-    for source in ("loop.npy", "x" * 300 + ".npy"):
-        assert_refused(source, source, "o.npy")
-    invoke(*HALVE, "in.npy", "x" * 251 + ".npy")
+            assert_refused(str(Path(name)), "in.npy", name, *flags)
+
+
+@needs_symlinks
+def test_a_link_to_itself_is_a_plain_error():
+    os.symlink("loop.npy", "loop.npy")
+    assert_refused("loop.npy", "loop.npy", "o.npy")
+    for flags in ([], ["--skip-existing"]):
+        assert_refused("loop.npy", "in.npy", "loop.npy/o.npy", *flags)
+
+
+@posix_only
+def test_the_longest_name_serves():
+    assert report(*HALVE, "in.npy", "x" * 251 + ".npy")["status"] == "written"
 
 
 def test_limits_are_refused_before_any_work(monkeypatch):
@@ -207,69 +194,11 @@ def test_limits_are_refused_before_any_work(monkeypatch):
     invoke(*HALVE, "in.npy", "o.nii.gz")
 
 
-def test_a_replacement_reaches_the_disk_first_and_its_header_comes_last(monkeypatch):
-    invoke(*COPY, "in.npy", "o.hdr")
-    events = []
-    monkeypatch.setattr(disk, "flush", lambda path: events.append(("flush", path.name)))
-    move = disk.move_unless_taken
-    monkeypatch.setattr(
-        disk, "move_unless_taken", lambda *paths: events.append(paths[1].name) or move(*paths)
-    )
-    invoke(*HALVE, "in.npy", "o.hdr", "--force")
-    expected = [("flush", "o.img"), ("flush", "o.hdr"), "o.img", "o.hdr"]
-    assert [event for event in events if event in expected] == expected
-
-
-@pytest.mark.parametrize("earlier", [False, True])
-@pytest.mark.parametrize("name", ["o.npy", "o.hdr", "o.zarr"])
-@pytest.mark.parametrize(
-    "failure", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()], ids=["full", "ctrl-c"]
-)
-def test_a_failure_at_any_step_leaves_the_old_output_or_the_new(here, file_system, name, earlier, failure):
-    names = ["o.img", "o.hdr"] if name == "o.hdr" else [name]
-
-    def write(folder, content):
-        with Transaction(folder / name, names) as begun:
-            for each in names:
-                path = begun.folder / PENDING / each
-                if name == "o.zarr":
-                    path.mkdir()
-                (path / "chunk" if path.is_dir() else path).write_text(content)
-            begun.commit(replace=earlier)
-
-    def failing(real, calls, nth):
-        def call(*arguments, **keywords):
-            if next(calls) == nth:
-                raise failure
-            return real(*arguments, **keywords)
-
-        return call
-
-    for nth in itertools.count():
-        (folder := here / str(nth)).mkdir()
-        if earlier:
-            write(folder, "old")
-        before, calls = snapshot(folder), itertools.count()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(disk, "flush_tree", lambda _: None)
-            steps = [(os, each) for each in ("mkdir", "rename", "replace", "link", "open")]
-            for owner, step in [*steps, (disk, "_rename"), (disk, "flush_tree"), (Path, "write_text")]:
-                patch.setattr(owner, step, failing(getattr(owner, step), calls, nth))
-            try:
-                write(folder, "new")
-                failed = False
-            except (type(failure), OutputError):
-                failed = True
-        after = snapshot(folder)
-        contents = [content for content in visible(after).values() if content]
-        assert contents == [b"new"] * len(names) or (failed and after == before), nth
-        if next(calls) <= nth:
-            assert after == visible(after) and nth > 3
-            break
-
-
+@posix_only
 @pytest.mark.parametrize("name", ["o.hdr", "o.nii.gz", "o.tif", "o.h5", "o.mat", "o.zarr", "slices/"])
 def test_a_failed_write_leaves_everything_as_it_was(here, name):
+    import resource
+
     invoke(*COPY, "in.npy", "warm.npy")
     if name != "slices/":
         invoke(*HALVE, "in.npy", name)
@@ -290,7 +219,7 @@ def test_a_failed_write_leaves_everything_as_it_was(here, name):
     assert snapshot(here) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", local.stop_signals(), ids=lambda each: each.name)
 def test_an_interrupt_leaves_everything_as_it_was(here, number):
     invoke(*COPY, "in.npy", "o.npy")
     before = snapshot(here)
@@ -301,7 +230,7 @@ def test_an_interrupt_leaves_everything_as_it_was(here, number):
 def test_what_a_kill_leaves_goes_with_the_next_run_even_if_that_is_skipped(here):
     invoke(*COPY, "in.npy", "o.npy")
     before = snapshot(here)
-    signalled(signal.SIGKILL, "poolcli.formats.raw.write_at", 2, *HALVE, "in.npy", "o.npy", "-f")
+    signalled(KILL, "poolcli.formats.raw.write_at", 2, *HALVE, "in.npy", "o.npy", "-f")
     assert visible(snapshot(here)) == before != snapshot(here)
     invoke(*HALVE, "in.npy", "o.npy", "--skip-existing")
     assert snapshot(here) == before
@@ -311,39 +240,13 @@ def test_what_a_kill_leaves_goes_with_the_next_run_even_if_that_is_skipped(here)
 def test_a_kill_between_the_halves_of_a_pair_is_undone(here, earlier):
     if earlier:
         invoke(*COPY, "in.npy", "o.hdr")
-    signalled(signal.SIGKILL, "poolcli.storage.disk.move_unless_taken", 2, *HALVE, "in.npy", "o.hdr", "-f")
+    signalled(KILL, "poolcli.storage.disk.move_unless_taken", 2, *HALVE, "in.npy", "o.hdr", "-f")
     assert not Path("o.hdr").exists()
     assert report(*COPY, "in.npy", "o.img", "--skip-existing")["status"] == (
         "skipped" if earlier else "written"
     )
     np.testing.assert_array_equal(load(here / "o.hdr").values, VALUES.T)
     assert sorted(os.listdir()) == ["in.npy", "o.hdr", "o.img"]
-
-
-def test_a_live_run_s_folder_is_spared_and_a_dead_one_s_is_not(here):
-    with Transaction(here / "o.npy", ["o.npy"]) as live, Transaction(here / "o.npy", ["o.npy"]) as dead:
-        dead._lock.close()
-        invoke(*HALVE, "in.npy", "o.npy")
-        assert list(here.glob(".*")) == [live.folder]
-
-
-def test_without_locks_no_folder_is_taken_for_a_leftover(here, monkeypatch):
-    monkeypatch.setattr(local, "_lock", unsupported)
-    with Transaction(here / "o.npy", ["o.npy"]) as live:
-        invoke(*HALVE, "in.npy", "o.npy")
-        assert list(here.glob(".*")) == [live.folder]
-
-
-@posix_only
-def test_a_run_whose_folder_was_taken_over_reveals_nothing(here, monkeypatch):
-    monkeypatch.setattr(local, "_lock", lambda _: None)  # As locks that do not reach other machines.
-    first = Transaction(here / "o.npy", ["o.npy"]).__enter__()
-    with Transaction(here / "o.npy", ["o.npy"]) as second:
-        second.pending.write_text("half")
-        with pytest.raises(OutputError, match="removed meanwhile"):
-            first.commit(replace=False)
-        first.__exit__()
-        assert not Path("o.npy").exists() and second.pending.exists()
 
 
 @pytest.mark.parametrize("force", [False, True])
