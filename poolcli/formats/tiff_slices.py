@@ -24,7 +24,7 @@ from poolcli.formats.tiff import layout as tiff_layout
 from poolcli.formats.tiff.metadata import describe
 from poolcli.formats.tiff.pages import Codings, Directories, Page, locate, open_pages
 from poolcli.formats.tiff.series import Contents, Series
-from poolcli.formats.tiff.sink import Coded, SegmentFile, Storage
+from poolcli.formats.tiff.sink import Coded, SegmentFile, Storage, create_verbatim
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Volume
 
@@ -207,7 +207,9 @@ class _SliceSink(Sink):
         for number, plane in planes:
             with self._creating:
                 if number not in self._starts:
-                    self._starts[number] = self._slices.described(number)[0].create(self._path(number))
+                    self._starts[number] = create_verbatim(
+                        self._path(number), self._slices.described(number)[0]
+                    )
             with contextlib.closing(
                 RawSink(self._path(number), self._slices.volume, offset=self._starts[number])
             ) as sink:
@@ -224,7 +226,7 @@ class _SliceSink(Sink):
             if file.missing:
                 self._unfinished[number] = file
             else:
-                file.finish()
+                file.write_directories()
 
     def _path(self, number: int) -> Path:
         return self._folder / f"slice_{number:0{self._digits}d}.tif"

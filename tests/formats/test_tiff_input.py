@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 import tifffile
 
+import poolcli
 from poolcli.errors import InputError
 from poolcli.formats import registry
 from poolcli.formats.raw import RawSource
 from poolcli.formats.tiff import pages
 from poolcli.model.units import length_unit
+from tests.command import invoke
 from tests.formats.harness import read
 
 GREY = {"photometric": "minisblack"}
@@ -206,7 +208,7 @@ def test_several_series_are_listed_and_picked(tmp_path, ome):
             writer.write(array, metadata={"Name" if ome else "name": name}, **GREY)
     assert registry.list_arrays(path) == [("0", (2, 9, 8), "uint16"), ("1", (5, 6, 7), "float32")]
     for pick in (None, "2", "other"):
-        with pytest.raises(InputError, match=r"--series: 0 'cells' \(2, 9, 8\).*\(5, 6, 7\)"):
+        with pytest.raises(InputError, match=r"\(2, 9, 8\).*\(5, 6, 7\).*--series 0\..*'cells'"):
             read(path, pick)
     for pick in ("1", "nuclei"):
         np.testing.assert_array_equal(read(path, pick)[1], arrays[1])
@@ -251,6 +253,23 @@ def test_an_ome_image_in_several_files(tmp_path, companion):
     (tmp_path / "z3.ome.tif").unlink()
     with pytest.raises(InputError, match=r"z3\.ome\.tif is missing"):
         read(tmp_path / "z2.ome.tif")
+
+
+@pytest.mark.parametrize(("folder", "is_inside"), [("planes", True), ("../planes", False)])
+def test_an_ome_image_with_files_in_another_folder(tmp_path, folder, is_inside):
+    array, home = noise(STACK), tmp_path / "set"
+    home.mkdir()
+    ome_set(home, array, companion=True)
+    (home / folder).mkdir()
+    (home / "z3.ome.tif").rename(home / folder / "z3.ome.tif")
+    xml = home / "set.companion.ome"
+    xml.write_text(xml.read_text().replace('"z3', f'"{folder}/z3'))
+    call = ["max", "--factor", 2, home / "z0.ome.tif", tmp_path / "out.npy"]
+    if not is_inside:
+        assert "--follow-links" in invoke(*call, status=1).stderr
+        call.append("--follow-links")
+    invoke(*call)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), poolcli.pool(array, "max", factor=2))
 
 
 @pytest.mark.parametrize("slices", [5, 10**12])

@@ -101,13 +101,14 @@ def test_series_are_numbered_as_tifffile_numbers_them(path, metadata, pages):
             np.testing.assert_array_equal(read(path, str(number))[1], series.asarray())
 
 
-def test_a_stack_written_plane_by_plane_may_end_in_an_overview(path):
+@pytest.mark.parametrize(("last", "is_thumbnail"), [((5, 5), True), ((12, 12), False)])
+def test_a_further_series_draws_a_warning_unless_it_is_a_thumbnail(path, last, is_thumbnail):
     with tifffile.TiffWriter(path) as writer:
-        for shape in [(9, 8)] * 3 + [(5, 5)]:
+        for shape in [(9, 8)] * 3 + [last]:
             writer.write(noise(shape))
     source, values = read(path)
     assert values.shape == (3, 9, 8)
-    assert "4 series" in source.warnings[0]
+    assert ["4 series" in warning for warning in source.warnings] == ([] if is_thumbnail else [True])
 
 
 @pytest.mark.parametrize("compression", [None, "zlib"])
@@ -127,6 +128,7 @@ def test_the_names_of_slices_give_their_axis(tmp_path, mark, axes):
     assert (source.volume.axes, source.warnings) == (axes, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "stored"), [("u2", 31768), ("i2", -1000)])
 def test_imagejs_linear_calibration(path, dtype, stored):
     imagej(path, np.full((2, 2, 2), stored, dtype), cf=0, c0=-32768, c1=1, vunit="Gray Value")
@@ -161,7 +163,7 @@ def test_cielab_is_refused(path):
 
 
 @pytest.mark.parametrize(
-    ("photometric", "samples"), [("miniswhite", ()), ("separated", (4,)), ("ycbcr", (3,))]
+    ("photometric", "samples"), [("miniswhite", ()), ("separated", (4,)), ("ycbcr", (3,)), ("icclab", (3,))]
 )
 def test_other_colour_models_are_kept_or_reported(path, photometric, samples):
     tifffile.imwrite(path, noise((6, 6, *samples), "u1"), photometric=photometric)
@@ -197,9 +199,9 @@ def test_itks_254_dpi_is_a_voxel_size(path):
     image = SimpleITK.GetImageFromArray(noise((4, 4)))
     image.SetSpacing((0.1, 0.1))
     SimpleITK.WriteImage(image, path)
-    out, dropped = pooled(path, "out.nii")
-    assert SimpleITK.ReadImage(out).GetSpacing()[:2] == pytest.approx((0.2, 0.2))
-    assert not dropped
+    for name in ("out.nii", "out.tif"):
+        out, dropped = pooled(path, name)
+        assert (SimpleITK.ReadImage(out).GetSpacing()[:2], dropped) == (pytest.approx((0.2, 0.2)), [])
 
 
 METASERIES = (
@@ -238,6 +240,7 @@ def test_descending_planes(path):
     planes = ome_pixels(out)["Plane"]
     assert [(plane["PositionX"], plane["PositionZ"]) for plane in planes] == [(0.5, 9.5), (0.5, 7.5)]
     assert dropped == ["DeltaT"]
+    assert not read(out)[0].volume.geometry.anatomical
     image = nibabel.load(pooled(path, "out.nii")[0])
     scale = {"mm": 1e3, "micron": 1}[image.header.get_xyzt_units()[0]]
     assert image.affine[2, 2:] * scale == pytest.approx([-2, 9.5])
@@ -306,9 +309,26 @@ def test_channels_pass_between_imagej_and_ome(path):
             np.testing.assert_array_equal(tiff.imagej_metadata[key], value)
 
 
-def test_channels_that_may_be_slices(path):
-    tifffile.imwrite(path, noise((5, 4, 4)), imagej=True, metadata={"spacing": 2, "unit": "um"})
-    assert "--axes zyx" in read(path)[0].warnings[0]
+@pytest.mark.parametrize(("options", "planes"), [((), 10), (("--axes", "zyx"), 5)])
+def test_channels_are_channels_unless_they_are_renamed(path, options, planes):
+    tifffile.imwrite(path, noise((10, 4, 4)), imagej=True)
+    result = report("avg", "--factor", 2, *options, path, path.parent / "out.tif")
+    assert (tifffile.imread(path.parent / "out.tif").shape, result["warnings"]) == ((planes, 2, 2), [])
+
+
+def test_a_users_text_and_fields_beside_tifffiles_own(path):
+    fields = {"spacing": [2, 1], "unit": "counts", "labels": ["a", "b"]}
+    tifffile.imwrite(path, noise((4, 4)), description="my notes", metadata=fields)
+    out, dropped = pooled(path, "out.tif")
+    assert (json.loads(tifffile.tiffcomment(out))["description"], dropped) == ("my notes", sorted(fields))
+
+
+def test_imagejs_own_fields_are_kept(path):
+    fields = {"Properties": {"stain": "\u00b5"}, "Labels": ["a", "b"], "Info": "lens", "vunit": "HU"}
+    imagej(path, noise((2, 4, 4)), **fields)
+    out, dropped = pooled(path, "out.tif", "--factor", "y=2,x=2")
+    with tifffile.TiffFile(out) as tiff:
+        assert ({key: tiff.imagej_metadata[key] for key in fields}, dropped) == (fields, [])
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Written TIFF files, checked with tifffile and SimpleITK."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -172,9 +174,17 @@ def test_a_lossless_codec_and_its_predictor_are_inherited(tmp_path, kind, dtype,
     np.testing.assert_array_equal(SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(out)), values)
 
 
-def test_64_bit_integers_have_no_predictor(tmp_path):
+def test_64_bit_integers_keep_their_predictor(tmp_path):
     out, values = rewrite(make(tmp_path, "lzw"), dtype="u8")
-    np.testing.assert_array_equal(tifffile.imread(out), values, strict=True)
+    with tifffile.TiffFile(out) as tiff:
+        assert tiff.pages[0].predictor == 2
+        np.testing.assert_array_equal(tiff.asarray(), values, strict=True)
+
+
+@pytest.mark.slow
+def test_writing_does_not_import_tifffile():
+    code = "import sys, poolcli.formats.tiff; print('tifffile' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 @pytest.mark.parametrize("compress", [None, "zstd"])

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 from tifffile import RESUNIT
 
+from poolcli.errors import InputError
+from poolcli.formats.tiff.header import ITK, number
+from poolcli.formats.tiff.pages import parsing
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.units import convert_length, length_unit, time_unit
 
@@ -20,6 +25,8 @@ _PRINTER_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 360, 40
 _MAX_WHOLE_DPI = 2400
 _OTHER_LENGTHS = {"pm": (0.01, "angstrom"), "dm": (10.0, "cm"), "km": (1e3, "m"), "in": (25.4, "mm")}
 _STAGE_JITTER = 0.25  # Of a voxel.
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,6 +41,8 @@ class Calibration:
     """Slices run against the z axis."""
     uneven: bool = False
     """Slices lie at no one distance from each other, whatever else the file says."""
+    placed: set[str] = field(default_factory=set)
+    """The attributes of OME planes that the geometry accounts for."""
 
     def set_spacing(self, letter: str, value: object, unit: object) -> None:
         if letter == "t":
@@ -52,18 +61,36 @@ class Calibration:
         steps = np.diag([self.spacing.get("x", 1.0), self.spacing.get("y", 1.0), -self.spacing["z"]])
         directions = dict(zip("xyz", map(tuple, steps.tolist()), strict=True))
         placements = tuple(Placement(self.spacing.get(a), direction=directions.get(a)) for a in letters)
-        return Geometry(placements, *units, position=tuple(self.origin.get(letter, 0.0) for letter in "xyz"))
+        position = tuple(self.origin.get(letter, 0.0) for letter in "xyz")
+        return Geometry(placements, *units, position=position, anatomical=False)
 
-    def add_ome(self, pixels: Element) -> set[str]:
-        """Returns the planes' attributes that the geometry accounts for."""
+    def turn(self) -> None:
+        """Swap x and y, for a page whose rows are the image's columns."""
+        swapped = {"x": "y", "y": "x"}
+        self.spacing = {swapped.get(letter, letter): step for letter, step in self.spacing.items()}
+        self.origin = {swapped.get(letter, letter): start for letter, start in self.origin.items()}
+
+    def add_vendors(self, page: Any, micromanager: dict[str, Any], path: Path) -> None:
+        try:
+            with parsing(path):
+                sizes = list(_vendor_sizes(page, micromanager))
+        except InputError as error:
+            log.info("Going on without the vendor's voxel size: %s", error)
+            return
+        for letters, step, unit in sizes:
+            for letter in letters:
+                self.set_spacing(letter, step, unit)
+
+    def add_ome(self, pixels: Element) -> None:
         for axis in "XYZ":
             size = f"PhysicalSize{axis}"
             self.set_spacing(axis.lower(), pixels.get(size), pixels.get(f"{size}Unit", "um"))
         self.set_spacing("t", pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
         planes = pixels.findall("{*}Plane")
-        return {f"Position{axis}" for axis in "XYZ" if self._add_positions(planes, axis)}
+        self.placed = {f"Position{axis}" for axis in "XYZ" if self._add_positions(planes, axis)}
 
     def _add_positions(self, planes: list[Element], axis: str) -> bool:
+        """Take the origin, and the step of z, from the first stack. Returns whether all planes lie on that grid."""
         letter, listed = axis.lower(), []
         for plane in planes:
             position = self._length(plane.get(f"Position{axis}"), plane.get(f"Position{axis}Unit", "um"))
@@ -109,7 +136,7 @@ class Calibration:
         else:
             units |= dict.fromkeys("xy", _TAG_UNITS.get(tag_unit, "in"))
             # ITK always writes its voxel size, and 0.1 mm is 254 dpi.
-            measured = page.software == "InsightToolkit" or not _is_nominal(sizes, tag_unit)
+            measured = page.software == ITK or not _is_nominal(sizes, tag_unit)
             usable = measured and "x" not in self.spacing
         for letter, size in zip("xy", sizes if usable else (), strict=False):
             self.set_spacing(letter, size, units[letter])
@@ -132,14 +159,6 @@ class Calibration:
         return convert_length(length * factor, known, self.unit) if known and self.unit else length
 
 
-def number(value: Any) -> float | None:
-    try:
-        parsed = float(value)
-    except (TypeError, ValueError, OverflowError):
-        return None
-    return parsed if abs(parsed) < 1e100 else None
-
-
 def _pixel_size(resolution: object) -> float | None:
     match resolution:
         case (int(pixels), int(length)) if min(pixels, length) > 0:
@@ -158,23 +177,21 @@ def _is_nominal(sizes: list[float | None], tag_unit: int) -> bool:
     return whole or any(abs(dpi - usual) < 0.002 * min(usual, 300) for usual in _PRINTER_DPI)
 
 
-def vendor_sizes(page: Any, micromanager: dict[str, Any]) -> Iterator[tuple[str, object, object]]:
+def _vendor_sizes(page: Any, micromanager: dict[str, Any]) -> Iterator[tuple[str, object, object]]:
     """The letters of some axes, their step and its unit, for each one that a vendor's metadata states."""
     tiff = page.parent
     yield "xy", micromanager.get("PixelSize_um"), "um"
     yield "z", micromanager.get("z-step_um"), "um"
     yield "t", micromanager.get("Interval_ms"), "ms"
-    lsm, fei, sis = (
-        tiff.lsm_metadata or {},
-        (tiff.fei_metadata or {}).get("Scan", {}),
-        tiff.sis_metadata or {},
-    )
-    for letter, metres in (
-        *((axis.lower(), lsm.get(f"VoxelSize{axis}")) for axis in "XYZ"),
-        *(("x", fei.get("PixelWidth")), ("y", fei.get("PixelHeight"))),
-        *((letter, sis.get(f"pixelsize{letter}")) for letter in "xy"),
+    # These state metres, which would make the sizes hard to read.
+    lsm, fei, sis = tiff.lsm_metadata or {}, tiff.fei_metadata or {}, tiff.sis_metadata or {}
+    for letters, stated, keys in (
+        ("xyz", lsm, ("VoxelSizeX", "VoxelSizeY", "VoxelSizeZ")),
+        ("xy", fei.get("Scan", {}), ("PixelWidth", "PixelHeight")),
+        ("xy", sis, ("pixelsizex", "pixelsizey")),
     ):
-        yield letter, convert_length(number(metres) or 0, "m", "um"), "um"
+        for letter, key in zip(letters, keys, strict=True):
+            yield letter, convert_length(number(stated.get(key)) or 0, "m", "um"), "um"
     yield "t", lsm.get("TimeIntervall"), "s"
     if page.is_svs and (stated := re.search(r"\|\s*MPP\s*=([^|]+)", page.description)):
         yield "xy", stated[1], "um"
@@ -185,9 +202,8 @@ def vendor_sizes(page: Any, micromanager: dict[str, Any]) -> Iterator[tuple[str,
         if name.lower() in ("x", "y", "z", "t") and (length_unit(unit) or time_unit(unit)):
             yield name.lower(), step, unit
     if (stk := tiff.stk_metadata or {}).get("SpatialCalibration"):
-        yield from (
-            (axis.lower(), stk.get(f"{axis}Calibration"), stk.get("CalibrationUnits")) for axis in "XY"
-        )
+        for axis in "XY":
+            yield axis.lower(), stk.get(f"{axis}Calibration"), stk.get("CalibrationUnits")
         yield "z", np.median(stk.get("ZDistance", 0)), stk.get("CalibrationUnits")
     if (plane := (tiff.metaseries_metadata or {}).get("PlaneInfo", {})).get("spatial-calibration-state"):
         for letter in "xy":

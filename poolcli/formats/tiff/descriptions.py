@@ -6,17 +6,35 @@ import itertools
 import json
 import math
 import re
+import struct
 from fractions import Fraction
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
-import tifffile
-from tifffile import PHOTOMETRIC
 
-from poolcli.formats.attributes import value_now
-from poolcli.formats.tiff.calibration import number
-from poolcli.formats.tiff.header import GDAL_NODATA, IMAGEJ_CURVE, OME_NOTES, TiffHeader, as_list, imagej_line
+from poolcli.formats.tiff.header import (
+    ASCII,
+    BYTE,
+    CMYK,
+    GDAL_NODATA,
+    ICC_LAB,
+    IMAGEJ_CURVE,
+    LONG,
+    MIN_IS_BLACK,
+    MIN_IS_WHITE,
+    OME_NOTES,
+    PALETTE,
+    RATIONAL,
+    RGB,
+    SHORT,
+    YCBCR,
+    Tag,
+    TiffHeader,
+    as_list,
+    imagej_line,
+    number,
+)
 from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
 from poolcli.model.volume import Volume
@@ -32,48 +50,38 @@ OME_TYPES = {
 _OME_NAMESPACE = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _OME_UNITS = {"um": "\u00b5m", "angstrom": "\u00c5", "us": "\u00b5s", None: "pixel"}
 _MAX_LISTED_PLANES = 10_000
-_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+_NOT_XML = "[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _IMAGEJ_UNITS = {"um": "micron", "angstrom": "\\u00C5", "m": "meter", "s": "sec"}
 _MAX_LONG = 2**32 - 1
 _CHANNEL_FACTS = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE}
-_SAMPLES_NEEDED = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.SEPARATED: 4, PHOTOMETRIC.YCBCR: 3}
-
-Tags = dict[str, Any]
-"""Keywords of tifffile's writer."""
+_SAMPLES_NEEDED = {MIN_IS_WHITE: 1, CMYK: 4, YCBCR: 3, ICC_LAB: 3}
+_NO_UNIT, _CENTIMETRE = 1, 3
+_NO_RESOLUTION = ((1, 1), (1, 1), _NO_UNIT)
+_UNASSOCIATED_ALPHA = 2
 
 
 def describe(
     volume: Volume, axes: str, header: TiffHeader, convention: str, calibration: dict[str, Any]
-) -> tuple[Tags, set[str]]:
+) -> tuple[tuple[Tag, ...], set[str]]:
     """The tags that say what the volume is, and the metadata that they keep besides its geometry."""
     imagej = convention == "imagej"
     kept: set[str] = {Fact.AXIS_NAMES, Fact.LABELS, Fact.DESCRIPTION, Fact.FILL_VALUE, *_CHANNEL_FACTS}
-    tags = _colour_tags(volume, axes, header, kept, imagej=imagej) | (
-        resolution_tags(volume, imagej=imagej) or {}
-    )
-    extra = tags["extratags"]
+    tags = _colour_tags(volume, axes, header, kept, imagej=imagej)
+    across, down, unit = resolution(volume, imagej=imagej) or _NO_RESOLUTION
+    tags += [Tag.of(282, RATIONAL, across), Tag.of(283, RATIONAL, down), Tag.of(296, SHORT, unit)]
     if imagej:
-        text, fields = _imagej(volume, axes, header, calibration, kept)
-        extra += tifffile.imagej_metadata_tag(fields, "<")
+        text = _imagej(volume, axes, header, calibration, kept)
+        tags += _imagej_tags(volume, header, kept)
     else:
         text = _ome(volume, axes, header, kept) if convention == "ome" else _json(volume, calibration, kept)
+    tags += [Tag.of(270, ASCII, text.encode("ascii", "backslashreplace")), Tag.of(305, ASCII, "poolcli")]
     if convention != "ome" or volume.geometry.time_unit:
         kept.add(Fact.TIME_STEP)
     if volume.fill is not None:
-        extra.append(
-            (
-                GDAL_NODATA,
-                2,
-                0,
-                str(float(volume.fill) if volume.dtype.kind == "f" else int(volume.fill)),
-                False,
-            )
-        )
-    for name, (code, kind, value) in header.tags.items():
-        if volume.has(name):
-            extra.append((code, kind, len(value), value, True))
-            kept.add(name)
-    return tags | {"description": text.encode("ascii", "backslashreplace")}, kept
+        fill = float(volume.fill) if volume.dtype.kind == "f" else int(volume.fill)
+        tags.append(Tag.of(GDAL_NODATA, ASCII, str(fill)))
+    portable = {name: tag for name, tag in header.tags.items() if volume.has(name)}
+    return (*tags, *portable.values()), kept | portable.keys()
 
 
 def calibration_notes(volume: Volume) -> dict[str, Any]:
@@ -109,6 +117,8 @@ def _json(volume: Volume, calibration: dict[str, Any], kept: set[str]) -> str:
     notes |= _own_notes(volume) | {"description": volume.description}
     notes = {key: value for key, value in notes.items() if value}
     for entry in volume.entries:
+        from poolcli.formats.attributes import value_now  # It is slow to import, and seldom needed.
+
         # These would be read back as the description's own fields.
         reserved = entry.name in notes or entry.name in ("axes", "truncated", "unit", "spacing", "labels")
         if not reserved and (value := value_now(volume, entry)) is not None:
@@ -123,25 +133,22 @@ def _ramp(colour: str | None) -> np.ndarray:
 
 def _imagej(
     volume: Volume, axes: str, header: TiffHeader, calibration: dict[str, Any], kept: set[str]
-) -> tuple[str, dict[str, Any]]:
-    """The description, and the fields of ImageJ's own tag."""
+) -> str:
     lengths = {letter: length for letter, length in zip(axes, volume.shape, strict=True) if length > 1}
     names = {"C": "channels", "Z": "slices", "T": "frames"}
     counts = {name: lengths[letter] for letter, name in names.items() if letter in lengths}
-    images, channels = math.prod(counts.values()), counts.get("channels", 1)
     old = header.notes if header.kind in ("imagej", "mmstack") else {}
-    coloured = any(channel.colour for channel in volume.channels)
-    notes: dict[str, Any] = {"ImageJ": "1.11a", "images": images, **counts}
-    if channels > 1 or len(counts) > 1:
+    notes: dict[str, Any] = {"ImageJ": "1.11a", "images": math.prod(counts.values()), **counts}
+    if "channels" in counts or len(counts) > 1:
         notes["hyperstack"] = True
-    if channels > 1:
+    if "channels" in counts:
+        coloured = any(channel.colour for channel in volume.channels)
         notes["mode"] = old.get("mode", "composite" if coloured else "grayscale")
-    still_true = {
-        key for key in ("fps", "vunit", "Labels", "LUTs", "Properties") if volume.has(key) and key in old
-    }
-    notes |= {key: old[key] for key in ("loop", *sorted(still_true & {"fps", "vunit"})) if key in old}
-    line = imagej_line(volume.dtype, volume.scaling)
+    still_true = _still_true(volume, header, ("fps", "vunit"))
+    notes |= still_true | ({"loop": old["loop"]} if "loop" in old else {})
+    kept.update(still_true)
     if volume.scaling:
+        line = imagej_line(volume.dtype, volume.scaling)
         notes |= {"cf": 0, "c0": float(line.intercept), "c1": float(line.slope)}
     elif volume.has("cf") and volume.dtype.name == header.dtype:
         notes |= {key: old[key] for key in IMAGEJ_CURVE if key in old}
@@ -153,32 +160,54 @@ def _imagej(
     }
     if volume.labels:
         notes["labels"] = True
-
-    fields = {"Info": volume.description} | {
-        key: old[key] for key in ("Labels", "Properties") if key in still_true
-    }
-    if volume.channel_names and "Labels" not in fields:
-        fields["Labels"] = list(volume.channel_names) * (images // len(volume.channel_names))
-    elif volume.channel_names:
-        kept.discard(Fact.CHANNEL_NAMES)
-    if "LUTs" in still_true:
-        fields["LUTs"] = as_list(old["LUTs"])
-    elif coloured and channels > 1:
-        fields["LUTs"] = [_ramp(channel.colour) for channel in volume.channels]
-    ends = [
-        sorted((end - line.intercept) / line.slope for end in each.display_range or ())
-        for each in volume.channels
-    ]
-    if ends and all(ends):
-        notes["min"], notes["max"] = map(float, ends[0])
-        fields["Ranges"] = tuple(itertools.chain(*ends)) if channels > 1 else ()
+    if ends := _imagej_ranges(volume):
+        notes["min"], notes["max"] = ends[:2]
     else:
         kept.discard(Fact.DISPLAY_RANGE)
-    kept |= still_true
-    lines = (
+    return "".join(
         f"{key}={str(value).lower() if isinstance(value, bool) else value}\n" for key, value in notes.items()
     )
-    return "".join(lines), {key: value for key, value in fields.items() if value}
+
+
+def _still_true(volume: Volume, header: TiffHeader, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Those of these fields that an ImageJ input has, and pooling has not made false."""
+    old = header.notes if header.kind in ("imagej", "mmstack") else {}
+    return {key: old[key] for key in keys if key in old and volume.has(key)}
+
+
+def _imagej_ranges(volume: Volume) -> list[float]:
+    """Both ends of each channel's display range, in raw values. Empty unless every channel has one."""
+    slope, intercept = imagej_line(volume.dtype, volume.scaling)
+    ranges = [channel.display_range or () for channel in volume.channels]
+    raw = (sorted(float(end - intercept) / slope for end in ends) for ends in ranges)
+    return list(itertools.chain(*raw)) if all(ranges) else []
+
+
+def _imagej_tags(volume: Volume, header: TiffHeader, kept: set[str]) -> list[Tag]:
+    """ImageJ's own pair of tags: a list of byte counts, and the records that they count."""
+    old = _still_true(volume, header, ("Labels", "LUTs", "Properties"))
+    kept.update(old)
+    labels, tables, channels = as_list(old.get("Labels")), as_list(old.get("LUTs")), volume.channels
+    if volume.channel_names and labels:
+        kept.discard(Fact.CHANNEL_NAMES)
+    elif volume.channel_names:
+        labels = list(volume.channel_names) * (math.prod(volume.shape[: volume.axis("y")]) // len(channels))
+    if not tables and len(channels) > 1 and any(channel.colour for channel in channels):
+        tables = [_ramp(channel.colour) for channel in channels]
+    ends = _imagej_ranges(volume) if len(channels) > 1 else []
+    properties = old.get("Properties")
+    texts = {
+        b"info": as_list(volume.description or None),
+        b"labl": labels,
+        b"prop": list(itertools.chain(*properties.items())) if isinstance(properties, dict) else [],
+    }
+    records = {kind: [str(text).encode("utf-16-le", "replace") for text in texts[kind]] for kind in texts}
+    records[b"rang"] = [np.array(ends, "<f8").tobytes()] if ends else []
+    records[b"luts"] = [np.asarray(table).tobytes() for table in tables]
+    # The four letters of a mark are one number, so they are reversed in a little-endian file.
+    index = b"".join(kind[::-1] + struct.pack("<I", len(each)) for kind, each in records.items() if each)
+    parts = [b"JIJI" + index, *itertools.chain(*records.values())]
+    return [Tag.of(50838, LONG, list(map(len, parts))), Tag.of(50839, BYTE, b"".join(parts))] if index else []
 
 
 def _ome(volume: Volume, axes: str, header: TiffHeader, kept: set[str]) -> str:
@@ -229,7 +258,11 @@ def _ome(volume: Volume, axes: str, header: TiffHeader, kept: set[str]) -> str:
             Namespace=OME_NOTES,
         )
         SubElement(note, "Value").text = json.dumps(notes)
-    xml = _NOT_XML.sub(" ", tostring(root, encoding="unicode")).encode("ascii", "xmlcharrefreplace").decode()
+    xml = (
+        re.sub(_NOT_XML, " ", tostring(root, encoding="unicode"))
+        .encode("ascii", "xmlcharrefreplace")
+        .decode()
+    )
     return f'<?xml version="1.0" encoding="UTF-8"?>{xml}'
 
 
@@ -249,63 +282,66 @@ def _add_positions(pixels: Element, volume: Volume, stack: dict[str, int], unit:
             plane.attrib |= {f"Position{axis}": str(position), f"Position{axis}Unit": unit}
 
 
-def _colour_tags(volume: Volume, axes: str, header: TiffHeader, kept: set[str], *, imagej: bool) -> Tags:
+def _colour_tags(volume: Volume, axes: str, header: TiffHeader, kept: set[str], *, imagej: bool) -> list[Tag]:
     samples = volume.shape[axes.index("S")] if "S" in axes else 1
+    photometric, base = (RGB, 3) if volume.colour and samples in (3, 4) else (MIN_IS_BLACK, 1)
+    needed = _SAMPLES_NEEDED.get(header.photometric, samples + 1)
     same_type = volume.dtype.name == header.dtype
-    photometric, base = (
-        (PHOTOMETRIC.RGB, 3) if volume.colour and samples in (3, 4) else (PHOTOMETRIC.MINISBLACK, 1)
-    )
-    needed = _SAMPLES_NEEDED.get(header.photometric, math.inf)
     if volume.has("PhotometricInterpretation") and samples >= needed and (same_type or needed == 1):
-        photometric, base = header.photometric, int(needed)
+        photometric, base = header.photometric, needed
         kept.add("PhotometricInterpretation")
-    tags: Tags = {"photometric": photometric, "extratags": []}
+    tags = []
     if samples > base:
-        usual = [tifffile.EXTRASAMPLE.UNASSALPHA if photometric == PHOTOMETRIC.RGB else 0] * (samples - base)
-        tags["extrasamples"] = header.extra_samples if len(header.extra_samples) == len(usual) else usual
+        usual = (_UNASSOCIATED_ALPHA if photometric == RGB else 0,) * (samples - base)
+        tags.append(
+            Tag.of(338, SHORT, header.extra_samples if len(header.extra_samples) == len(usual) else usual)
+        )
+    if photometric == YCBCR:
+        # Without these, the chroma would be taken for subsampled and centred on 0.
+        half = 2 ** min(8 * volume.dtype.itemsize - 1, 31)
+        ends = [(end, 1) for black in (0, half, half) for end in (black, 2 * half - 1)]
+        tags += [Tag.of(530, SHORT, (1, 1)), Tag.of(532, RATIONAL, ends)]
 
     table = header.colormap if same_type and volume.same_quantity and samples == 1 else None
-    # Outside ImageJ a palette of colours declares labels, so it is written there only for them.
-    if table is not None and not (
-        volume.labels or (imagej and volume.has("ColorMap")) or (table == table[0]).all()
+    is_palette = volume.dtype.name == "uint8" or (
+        volume.dtype.name == "uint16" and header.photometric == PALETTE
+    )
+    if (
+        table is not None
+        and (imagej or is_palette)
+        and (
+            # Outside ImageJ a palette of colours declares labels, so it is written there only for them.
+            volume.labels or (imagej and volume.has("ColorMap")) or (table == table[0]).all()
+        )
     ):
-        table = None
-    if table is not None:
         kept.add("ColorMap")
     elif imagej and len(volume.channels) == 1 and volume.channels[0].colour and not volume.labels:
         table = _ramp(volume.channels[0].colour).astype(np.uint16) * 257
-    if table is None:
-        return tags
-    if volume.dtype.name == "uint8" or (
-        volume.dtype.name == "uint16" and header.photometric == PHOTOMETRIC.PALETTE
-    ):
-        # Indices of fewer bits are written as bytes, which need a longer table.
-        length = 256**volume.dtype.itemsize
-        padded = np.pad(table[:, :length], [(0, 0), (0, max(0, length - table.shape[1]))])
-        return tags | {"photometric": PHOTOMETRIC.PALETTE, "colormap": padded.astype(np.uint16)}
-    if imagej:
-        tags["extratags"].append((320, 3, table.size, table.astype("<u2").tobytes(), False))
     else:
-        kept.discard("ColorMap")
-    return tags
+        return [*tags, Tag.of(262, SHORT, photometric)]
+    if is_palette:
+        # Indices of fewer bits are written as bytes, which need a longer table.
+        length, photometric = 256**volume.dtype.itemsize, PALETTE
+        table = np.pad(table[:, :length], [(0, 0), (0, max(0, length - table.shape[1]))])
+    return [*tags, Tag.of(262, SHORT, photometric), Tag.of(320, SHORT, table)]
 
 
-def resolution_tags(volume: Volume, *, imagej: bool) -> Tags | None:
-    """Pixels per unit for ImageJ, per centimetre for others. None: the tags cannot hold the pixel size."""
+def resolution(volume: Volume, *, imagej: bool) -> tuple[Any, ...] | None:
+    """The resolution tags' values: pixels per unit for ImageJ, per centimetre for others, and the unit's code.
+
+    None if they cannot hold the pixel size.
+    """
     unit = volume.geometry.unit
     sizes = [size for letter in "xy" if (size := volume.placement(letter).spacing)]
     if len(sizes) < 2 or not (imagej or unit):
-        return None if imagej and (sizes or "unit" in calibration_notes(volume)) else {}
+        return None if sizes or "unit" in calibration_notes(volume) else _NO_RESOLUTION
     if unit is None and sizes == [1, 1]:
         return None  # To ImageJ this means uncalibrated.
     sizes = [convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes]
     if not all(1 / _MAX_LONG < size < _MAX_LONG for size in sizes):
         return None
-    resolution = []
+    ratios = []
     for exact in (Fraction(float(size)) for size in sizes):
         near = min(exact, 1 / exact).limit_denominator(_MAX_LONG).as_integer_ratio()
-        resolution.append(near[::-1] if exact < 1 else near)
-    return {
-        "resolution": resolution,
-        "resolutionunit": "centimeter" if unit == "cm" or not imagej else "none",
-    }
+        ratios.append(near[::-1] if exact < 1 else near)
+    return *ratios, _CENTIMETRE if unit == "cm" or not imagej else _NO_UNIT

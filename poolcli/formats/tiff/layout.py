@@ -92,7 +92,10 @@ def straightened(volume: Volume, *, may_descend: bool = False) -> tuple[Volume, 
                 for letter, old in zip(volume.axes, straight.placements, strict=True)
             )
             position = tuple(straight.affine(volume.xyz)[:3, 3].tolist())
-            geometry, kept = replace(straight, placements=placements, position=position), if_turned
+            geometry, kept = (
+                replace(straight, placements=placements, position=position, anatomical=False),
+                if_turned,
+            )
     return replace(volume, geometry=geometry), kept
 
 
@@ -154,7 +157,7 @@ def fits_imagej(volume: Volume, axes: str) -> bool:
         volume.dtype.name in _IMAGEJ_TYPES
         and not unknown_step
         and re.fullmatch("T?Z?C?YXS" if rgb else "T?Z?C?YX", axes) is not None
-        and descriptions.resolution_tags(volume, imagej=True) is not None
+        and descriptions.resolution(volume, imagej=True) is not None
     )
 
 
@@ -185,7 +188,8 @@ def _convention(volume: Volume, axes: str, header: TiffHeader) -> str:
     shown = any(channel.colour or channel.display_range for channel in volume.channels)
     if has_notes or not (sized or labelled or (shown and min(stack, default=2) > 1)):
         return "json"
-    if imagej and volume.nbytes < _BIG_BYTES:
+    # ITK reads no pixel size from an ImageJ file.
+    if imagej and volume.nbytes < _BIG_BYTES and not header.by_itk:
         return "imagej"
     unitless_time = volume.placement("t").spacing and not volume.geometry.time_unit
     return "ome" if ome_type and _fits_ome(axes) and not unitless_time else "json"
@@ -235,9 +239,7 @@ def plan_storage(
     rows = max(1, (_CODED_STRIP_BYTES if coded else _VERBATIM_STRIP_BYTES) // row_bytes)
     # Strips of a power of two rows line up with the blocks that pooling delivers.
     strip = (height if rows >= height else 1 << rows.bit_length() - 1, width)
-    # tifffile has no predictor for 64-bit integers.
-    predictable = volume.dtype.kind == "f" or (volume.dtype.kind in "iu" and volume.dtype.itemsize < 8)
-    predictor = header.predictor and predictable and codec not in (None, "packbits")
+    predictor = header.predictor and volume.dtype.kind in "iuf" and codec not in (None, "packbits")
     always_big = target.suffix.endswith((".btf", ".tf8"))
     return Storage(
         volume.shape, volume.dtype, page_axes, tile or strip, tile is not None, codec, predictor, always_big

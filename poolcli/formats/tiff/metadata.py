@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -11,33 +11,34 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
-from tifffile import PHOTOMETRIC
 
 from poolcli.errors import InputError
-from poolcli.formats.attributes import attribute_entry, json_object, missing_values
-from poolcli.formats.tiff.calibration import Calibration, number, vendor_sizes
+from poolcli.formats.tiff.calibration import Calibration
 from poolcli.formats.tiff.header import (
+    ASCII,
+    BYTE,
     GDAL_NODATA,
     IMAGEJ_CURVE,
+    ITK,
+    MIN_IS_BLACK,
     OME_NOTES,
+    PALETTE,
+    RGB,
+    UNDEFINED,
+    Tag,
     TiffHeader,
     as_list,
     axis_letters,
     imagej_line,
+    number,
 )
 from poolcli.formats.tiff.pages import CODING_TAGS, Coding, parsing
 from poolcli.formats.tiff.series import Contents, Series, notes_on
 from poolcli.model.metadata import Entry
-from poolcli.model.volume import Channel, Scaling, Volume
+from poolcli.model.units import length_unit
+from poolcli.model.volume import Channel, Scaling, Shape, Volume
 
-_UNPOOLABLE = {
-    8: "CIELab",
-    9: "ICCLab",
-    10: "ITULab",
-    32803: "a Bayer mosaic",
-    32844: "LogL",
-    32845: "LogLuv",
-}
+_UNPOOLABLE = {8: "CIELab", 10: "ITULab", 32803: "a Bayer mosaic", 32844: "LogL", 32845: "LogLuv"}
 # Layout, resolution, the writer's stamps, page numbers, statistics and the settings of codecs.
 _UNREMARKABLE_TAGS = {
     *CODING_TAGS, 255, 263, 269, 270, 273, 279, 280, 281, 282, 283, 293, 296, 297, 305, 306, 316, 318, 319, 320,
@@ -45,34 +46,14 @@ _UNREMARKABLE_TAGS = {
     50839,
 }  # fmt: skip
 _PORTABLE_TAGS = ("Make", "Model", "Artist", "Copyright", "InterColorProfile")
-_GEOMETRY_NOTES = {"unit", "spacing", "finterval", "tunit", "xspacing", "yspacing", "stackaxis"} | {
-    letter + word for letter in "xyz" for word in ("unit", "origin")
-}
+_GEOMETRY_NOTES = {"unit", "spacing", "finterval", "tunit", "xspacing", "yspacing", "stackaxis"}
+_GEOMETRY_NOTES |= {letter + word for letter in "xyz" for word in ("unit", "origin")}
 _JSON_NOTES = {"shape", "axes", "truncated", "batch", "description"}
-_OWN_NOTES = {"labels", "channel_names", "channel_colours", "display_ranges"}
-_IMAGEJ_NOTES = {
-    "ImageJ",
-    "SCIFIO",
-    "images",
-    "channels",
-    "slices",
-    "frames",
-    "hyperstack",
-    "order",
-    "mode",
-    "loop",
-}
-_OME_STRUCTURE = {
-    "Pixels",
-    "Description",
-    "AnnotationRef",
-    "InstrumentRef",
-    "AcquisitionDate",
-    "AcquiredDate",
-}
-_MOST_USUAL_CHANNELS = 8
-
-log = logging.getLogger(__name__)
+_OWN_NOTES = {"channel_names", "channel_colours", "display_ranges"}
+_IMAGEJ_NOTES = {"images", "channels", "slices", "frames", "hyperstack", "order"}
+_IMAGEJ_NOTES |= {"ImageJ", "SCIFIO", "mode", "loop", "labels"}
+_OME_STRUCTURE = {"Pixels", "Description", "AnnotationRef", "InstrumentRef"}
+_OME_STAMPS = {"AcquisitionDate", "AcquiredDate"}
 
 
 def describe(
@@ -83,122 +64,150 @@ def describe(
     if coding.photometric in _UNPOOLABLE:
         problem = f"its pixels are {_UNPOOLABLE[coding.photometric]}, which pooling would spoil"
         raise InputError(path, f"{problem}. Convert it to RGB or grey first, as ImageJ or ImageMagick can.")
+    imagej = bool(contents.imagej) and image is None
     found = Calibration()
-    pixels = None if image is None else image.find("{*}Pixels")
-    placed = set() if pixels is None else found.add_ome(pixels)
     with contents.file.parsed(series.key) as page:
+        notes = _json_fields(page.shaped_description) if page.is_shaped else contents.imagej
+        if image is not None and (pixels := image.find("{*}Pixels")) is not None:
+            found.add_ome(pixels)
+        found.add_vendors(page, contents.micromanager, path)
+        found.add_notes(
+            notes, page, imagej=imagej, stacked=bool(set(series.axes) & set("ZI")) or "slices" in notes
+        )
+        if coding.transposed:
+            found.turn()
+
+        shape, axes = series.entry.shape, series.axes.upper()
+        if slices:
+            stated = str(notes.get("stackaxis", axis)).upper()
+            shape, axes = (slices, *shape), (stated if stated in ("Z", "T", "C", "N") else "I") + axes
+        kind = "imagej" if imagej and slices else series.kind
         with parsing(path):
-            tags = [tag for tag in page.tags if tag.code not in _UNREMARKABLE_TAGS]
-            portable = {
-                tag.name: (tag.code, int(tag.dtype), tag.value) for tag in tags if tag.name in _PORTABLE_TAGS
-            }
-            colormap, extra_samples = page.colormap, tuple(map(int, page.extrasamples))
+            header = _header(page, coding, shape)
+            tags = {tag.code: tag.name for tag in page.tags if tag.code not in _UNREMARKABLE_TAGS}
             nodata = page.tags.valueof(GDAL_NODATA)
             lsm = (page.parent.lsm_metadata or {}).get("ChannelColors") or {}
-        sizes: list[tuple[str, object, object]] = []
-        try:
-            with parsing(path):
-                sizes.extend(vendor_sizes(page, contents.micromanager))
-        except InputError as error:
-            log.info("Going on without the vendor's voxel size: %s", error)
-        imagej = bool(contents.imagej) and image is None
-        notes = json_object(page.shaped_description) if page.is_shaped else contents.imagej
-        text = "" if page.is_shaped or page.is_ome or contents.imagej else page.description
+        known = (page.shaped_description, page.imagej_description, page.is_ome and page.description)
+        text = next((each for each in (page.description, page.description1) if each not in known), "")
         # A vendor's description states the old grid, so only free text is passed on.
-        is_free = series.kind == "plain" and not (page.is_svs or text.startswith("<"))
-        for letters, step, unit in sizes:
-            for letter in letters:
-                found.set_spacing(letter, step, unit)
-        stacked = bool(set(series.axes) & set("ZI")) or "slices" in notes
-        found.add_notes(notes, page, imagej=imagej, stacked=stacked)
+        if text and (series.kind not in ("plain", "shaped") or page.is_svs or text.startswith("<")):
+            tags[270], text = "ImageDescription", ""
 
-    tiff_axes = series.axes.upper()
-    shape = coding.upright(series.shape, tiff_axes.find("Y"))
-    turned = dict(zip("yx", coding.upright("yx", 0), strict=True))
-    for by_letter in (found.spacing, found.origin):
-        by_letter |= {turned[letter]: by_letter.pop(letter) for letter in "yx" if letter in by_letter}
-    if slices:
-        stated = str(notes.get("stackaxis", axis)).upper()
-        shape, tiff_axes = (slices, *shape), (stated if stated in ("Z", "T", "C", "N") else "I") + tiff_axes
-    letters, assumed = axis_letters(tiff_axes.replace("Q", "N") if notes.get("batch") is True else tiff_axes)
-    samples = math.prod(coding.extent[::4])
-    sample_axis = len(shape) - (1 if coding.extent[4] > 1 else len(coding.shape))
-    has_samples = samples > 1 and sample_axis >= 0 and shape[sample_axis] == samples
-    has_table = (
-        isinstance(colormap, np.ndarray) and colormap.ndim == 2 and len(colormap) == 3 and colormap.size > 3
+    header = replace(header, kind=kind, axes=axes, notes=notes, title=series.title)
+    volume = _bare_volume(shape, coding, header)
+    if (fill := _fill(nodata, coding.dtype)) is not None:
+        del tags[GDAL_NODATA]
+    volume = replace(
+        _noting(volume, *map(Entry, tags.values())),
+        geometry=found.geometry(volume.axes),
+        fill=fill,
+        labels=notes.get("labels") is True or (not contents.imagej and _holds_indices(header)),
+        description=text or str(notes.get("description", "")),
     )
-    header = TiffHeader(
-        kind="imagej" if imagej and slices else series.kind,
-        axes=tiff_axes,
-        sample_axis=sample_axis if has_samples else None,
+    if image is not None and contents.ome is not None:
+        volume = _with_ome(volume, header, contents.ome, image, found.placed)
+    if notes:
+        volume = _with_json(volume, notes) if "shape" in notes else _with_imagej(volume, notes, is_own=imagej)
+    volume = _with_vendors_channels(volume, contents.micromanager, lsm)
+    if header.colormap is not None:
+        volume = _with_tables(volume, "ColorMap", [header.colormap])
+    contents.warnings += _doubts(volume, found, f"{path}")
+    return _without_default_channels(volume)
+
+
+def _header(page: Any, coding: Coding, shape: Shape) -> TiffHeader:
+    """What one page's tags say."""
+    samples, table = math.prod(coding.extent[::4]), page.colormap
+    sample_axis = len(shape) - (1 if coding.extent[4] > 1 else len(coding.shape))
+    is_table = isinstance(table, np.ndarray) and table.ndim == 2 and len(table) == 3 and table.size > 3
+    portable = (
+        tag for tag in page.tags if tag.name in _PORTABLE_TAGS and tag.dtype in (BYTE, ASCII, UNDEFINED)
+    )
+    return TiffHeader(
+        sample_axis=sample_axis
+        if samples > 1 and sample_axis >= 0 and shape[sample_axis] == samples
+        else None,
         dtype=coding.type_name,
         photometric=coding.photometric,
-        extra_samples=extra_samples,
-        colormap=colormap if has_table else None,
+        extra_samples=tuple(map(int, page.extrasamples)),
+        colormap=table if is_table else None,
+        by_itk=page.software == ITK,
         predictor=coding.predictor != 1,
         tile=coding.upright(coding.segment)[2:4] if coding.tiled else None,
         tags={
-            name: (code, kind, value.encode() if isinstance(value, str) else value)
-            for name, (code, kind, value) in portable.items()
-            if kind in (1, 2, 7) and isinstance(value, str | bytes)
+            tag.name: Tag.of(tag.code, int(tag.dtype), tag.value)
+            for tag in portable
+            if isinstance(tag.value, str | bytes)
         },
-        notes=notes,
-        title=series.title,
     )
-    fill = next(iter(missing_values({"_FillValue": nodata}, coding.dtype)), None)
-    volume = replace(
-        Volume.plain(shape, coding.dtype),
-        geometry=found.geometry(letters),
-        axes=letters,
-        axes_assumed=assumed,
-        fill=fill,
-        labels=notes.get("labels") is True or (not contents.imagej and _holds_indices(header)),
-        colour=has_samples
-        and coding.photometric == PHOTOMETRIC.RGB
-        and samples in (3, 4)
-        and letters[sample_axis] == "c",
-        description=text if is_free and text else str(notes.get("description", "")),
-        entries=tuple(Entry(tag.name) for tag in tags if tag.code != GDAL_NODATA or fill is None),
-        native=header,
-    )
-    if text and not is_free:
-        volume = _noting(volume, Entry("ImageDescription"))
-    if coding.photometric not in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
-        volume = _noting(
-            volume, Entry("PhotometricInterpretation", _axes(volume, "c") if has_samples else ())
-        )
-    volume = replace(volume, channels=(Channel(),) * (0 if volume.colour else _length(volume, "c")))
-    if image is not None and contents.ome is not None:
-        volume = _with_ome(volume, header, contents.ome, image, placed)
-    if "shape" in notes:
-        volume = _with_own_notes(volume, notes)
-        rest = sorted(notes.keys() - _JSON_NOTES - _GEOMETRY_NOTES - _OWN_NOTES)
-        volume = _noting(volume, *(attribute_entry(volume, name, notes[name]) for name in rest))
-    elif notes:
-        volume = _with_imagej(volume, notes, is_own=imagej)
-    volume = _with_channels(volume, "name", contents.micromanager.get("ChNames") or lsm.get("ColorNames"))
-    colours = [_hex(int(number(each) or 0)) for each in as_list(contents.micromanager.get("ChColors"))]
-    volume = _with_channels(
-        volume, "colour", colours or [bytes(rgba[:3]).hex().upper() for rgba in lsm.get("Colors", ())]
-    )
-    if header.colormap is not None:
-        volume = _with_tables(volume, "ColorMap", [header.colormap])
-    if all(channel.colour == "FFFFFF" for channel in volume.channels):
-        volume = replace(volume, channels=tuple(channel._replace(colour=None) for channel in volume.channels))
-    contents.warnings += _doubts(volume, series, found, f"{path}")
-    return volume if any(map(any, volume.channels)) else replace(volume, channels=())
 
 
-def _doubts(volume: Volume, series: Series, found: Calibration, name: str) -> Iterator[str]:
-    # tifffile calls the planes of an ImageJ or OME stack channels unless it is told otherwise.
-    if volume.axes == "cyx" and series.axes == "CYX" and series.kind in ("imagej", "ome"):
-        unmarked = not any(channel.name or channel.colour for channel in volume.channels)
-        if unmarked and (volume.shape[0] > _MOST_USUAL_CHANNELS or found.spacing.get("z", 1) != 1):
-            yield f"{name} calls its {volume.shape[0]} planes channels. If they are slices, give --axes zyx."
+def _bare_volume(shape: Shape, coding: Coding, header: TiffHeader) -> Volume:
+    """The volume with its axes and colour model, and a blank record for each channel."""
+    is_batch, sample = header.notes.get("batch") is True, header.sample_axis
+    letters, assumed = axis_letters(header.axes.replace("Q", "N") if is_batch else header.axes)
+    volume = replace(Volume.plain(shape, coding.dtype), axes=letters, axes_assumed=assumed, native=header)
+    if (
+        coding.photometric == RGB
+        and sample is not None
+        and letters[sample] == "c"
+        and shape[sample] in (3, 4)
+    ):
+        return replace(volume, colour=True)
+    if coding.photometric not in (MIN_IS_BLACK, RGB, PALETTE):
+        volume = _noting(volume, Entry("PhotometricInterpretation", () if sample is None else (sample,)))
+    return replace(volume, channels=(Channel(),) * _length(volume, "c"))
+
+
+def _without_default_channels(volume: Volume) -> Volume:
+    channels = volume.channels
+    if all(channel.colour == "FFFFFF" for channel in channels):
+        channels = tuple(channel._replace(colour=None) for channel in channels)
+    return replace(volume, channels=channels if any(map(any, channels)) else ())
+
+
+def _doubts(volume: Volume, found: Calibration, name: str) -> Iterator[str]:
     if found.uneven:
         yield f"The slices of {name} are unevenly spaced, so their spacing is unknown. Give one with --spacing."
-    if volume.has("cf"):
+    if volume.has("cf") and volume.dtype.kind != "f":  # ImageJ applies none to floats.
         yield f"{name} has a calibration curve that is not a straight line, so its raw values are pooled."
+
+
+def _json_fields(text: str | None) -> dict[str, Any]:
+    # A plain stack needs only this of the attributes module, whose import takes as long as opening the file.
+    try:
+        fields = json.loads(text or "")
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _fill(nodata: object, dtype: np.dtype) -> int | float | None:
+    if nodata is None:
+        return None
+    from poolcli.formats.attributes import missing_values
+
+    return next(iter(missing_values({"_FillValue": nodata}, dtype)), None)
+
+
+def _with_json(volume: Volume, notes: dict[str, Any]) -> Volume:
+    volume = _with_own_notes(volume, notes)
+    # Users give these names to other things too: a list of spacings, the unit of the values, label names.
+    used = {name for name in notes.keys() & _GEOMETRY_NOTES if isinstance(notes[name], int | float | str)}
+    used -= set() if length_unit(str(notes.get("unit"))) or volume.geometry.unit else {"unit"}
+    used |= {"labels"} if isinstance(notes.get("labels"), bool) else set()
+    if rest := sorted(notes.keys() - _JSON_NOTES - _OWN_NOTES - used):
+        from poolcli.formats.attributes import attribute_entry
+
+        return _noting(volume, *(attribute_entry(volume, name, notes[name]) for name in rest))
+    return volume
+
+
+def _with_vendors_channels(volume: Volume, micromanager: dict[str, Any], lsm: dict[str, Any]) -> Volume:
+    volume = _with_channels(volume, "name", micromanager.get("ChNames") or lsm.get("ColorNames"))
+    colours = [_hex(int(number(each) or 0)) for each in as_list(micromanager.get("ChColors"))]
+    colours = colours or [bytes(rgba[:3]).hex().upper() for rgba in lsm.get("Colors", ())]
+    return _with_channels(volume, "colour", colours)
 
 
 def _noting(volume: Volume, *entries: Entry) -> Volume:
@@ -238,15 +247,11 @@ def _display_range(ends: object, line: Scaling = Scaling(1, 0)) -> tuple[float, 
 
 def _with_own_notes(volume: Volume, notes: dict[str, Any]) -> Volume:
     """What poolcli writes where a description has no field for it."""
-    colours = [
-        each if re.fullmatch("[0-9A-F]{6}", str(each)) else None
-        for each in as_list(notes.get("channel_colours"))
-    ]
-    volume = _with_channels(volume, "colour", [each and str(each) for each in colours])
+    colours = [re.fullmatch("[0-9A-F]{6}", str(each)) for each in as_list(notes.get("channel_colours"))]
+    ranges = [_display_range(ends) for ends in as_list(notes.get("display_ranges"))]
+    volume = _with_channels(volume, "colour", [each and each[0] for each in colours])
     volume = _with_channels(volume, "name", notes.get("channel_names"))
-    volume = _with_channels(
-        volume, "display_range", list(map(_display_range, as_list(notes.get("display_ranges"))))
-    )
+    volume = _with_channels(volume, "display_range", ranges)
     return replace(volume, labels=volume.labels or notes.get("labels") is True)
 
 
@@ -262,7 +267,7 @@ def _ramp_colour(table: np.ndarray) -> str | None:
 
 def _holds_indices(header: TiffHeader) -> bool:
     """Whether there is a palette that does more than shade intensities. Unused entries at its end are black."""
-    if header.photometric != PHOTOMETRIC.PALETTE or (table := header.colormap) is None:
+    if header.photometric != PALETTE or (table := header.colormap) is None:
         return False
     steps = np.diff(np.trim_zeros(table[0], "b").astype(np.int64))
     is_grey_ramp = (table == table[0]).all() and ((steps >= 0).all() or (steps <= 0).all())
@@ -282,7 +287,7 @@ def _with_tables(volume: Volume, name: str, tables: list[Any]) -> Volume:
 
 def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volume:
     """`is_own`: the file is ImageJ's, and not an OME-TIFF that has its fields too."""
-    rest = {key: notes[key] for key in notes if key not in _IMAGEJ_NOTES | _GEOMETRY_NOTES | {"labels"}}
+    rest = {key: notes[key] for key in notes if key not in _IMAGEJ_NOTES | _GEOMETRY_NOTES}
     intercept, slope = number(rest.get("c0")), number(rest.get("c1"))
     linear = rest.get("cf") == 0 and not rest.get("zeroclip") and volume.dtype.kind in "iu"
     if linear and slope and intercept is not None:
@@ -304,12 +309,8 @@ def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volu
     elif tables := as_list(rest.pop("LUTs", None)):
         volume = _with_tables(volume, "LUTs", tables)
     labels, count = as_list(rest.get("Labels")), len(volume.channels)
-    if (
-        count
-        and labels
-        and labels == labels[:count] * (len(labels) // count)
-        and len(labels) >= _length(volume, "tzc")
-    ):
+    repeating = count and labels == labels[:count] * (len(labels) // count)
+    if repeating and len(labels) >= _length(volume, "tzc"):
         volume = _with_channels(volume, "name", labels[:count])
         del rest["Labels"]
     if isinstance(rest.get("Info"), str) and is_own:
@@ -336,7 +337,7 @@ def _with_ome(volume: Volume, header: TiffHeader, root: Element, image: Element,
     of_channels = tuple(axis for axis, code in enumerate(header.axes) if code == "C")
     entries = [Entry(f"Channel {key}", of_channels) for key in sorted(set().union(*channels) - used)]
 
-    names = {name(each) for each in image} - _OME_STRUCTURE
+    names = {name(each) for each in image} - _OME_STRUCTURE - _OME_STAMPS
     names |= {name(each) for each in root} - {"Image", "StructuredAnnotations"}
     names |= {name(each) for each in image.iterfind("{*}Pixels/{*}Channel/*") if len(each) or each.attrib}
     stated = {
@@ -348,7 +349,7 @@ def _with_ome(volume: Volume, header: TiffHeader, root: Element, image: Element,
             names.add("StructuredAnnotations")
     for note in notes_on(root, image):
         if note.get("Namespace") == OME_NOTES:
-            volume = _with_own_notes(volume, json_object(note.findtext("{*}Value")))
+            volume = _with_own_notes(volume, _json_fields(note.findtext("{*}Value")))
     return replace(
         _noting(volume, *entries, *map(Entry, sorted(names))),
         description=image.findtext("{*}Description") or "",

@@ -19,17 +19,17 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tifffile
-from tifffile import PHOTOMETRIC, TIFF
+from tifffile import TIFF
 
 from poolcli.errors import InputError, damaged, damaged_on, one_line
 from poolcli.formats.base import MAX_METADATA_BYTES, Source
 from poolcli.formats.raw import RawSource, read_region, truncated
-from poolcli.formats.slices import StackSource
-from poolcli.formats.tiff.header import CODECS
+from poolcli.formats.slices import StackSource, slice_numbers
+from poolcli.formats.tiff.header import CODECS, DIRECTORY_FORMS, RGB, YCBCR
 from poolcli.model.access import Access
 from poolcli.model.grid import chunks_in
 from poolcli.model.volume import Region, Shape, Volume, region_shape
-from poolcli.storage.local import read_at, write_at
+from poolcli.storage.local import read_at
 
 Tags = dict[int, tuple[int, int, int, bytes]]
 """By code: a tag's code, type and count, and its value or that value's offset."""
@@ -96,10 +96,10 @@ def parsing(path: Path) -> Iterator[list[logging.LogRecord]]:
 class Directories:
     """The image file directories (IFDs) of one open file, which any number of threads may read at once."""
 
-    def __init__(self, path: Path, mode: str = "rb") -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
         self.size = path.stat().st_size
-        self._file = path.open(mode, buffering=0)
+        self._file = path.open("rb", buffering=0)
         self.descriptor = self._file.fileno()
         start = self._file.read(16)
         if len(start) < 16 or start[:4] not in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
@@ -107,9 +107,9 @@ class Directories:
             raise InputError(path, "it does not start as a TIFF file does. Copy or export it again.")
         self.byteorder = "<" if start[:2] == b"II" else ">"
         self.big = b"+" in start[2:4]
-        forms = ("Q", "HHQ8s", "Q") if self.big else ("H", "HHI4s", "I")
-        self._count, self._tag, self._offset = (struct.Struct(self.byteorder + form) for form in forms)
+        self._count, self._tag, self._offset = DIRECTORY_FORMS[self.byteorder, self.big]
         self.first: int = self._offset.unpack_from(start, self._offset.size)[0]
+        self._first_tags: Tags = {}
 
     def close(self) -> None:
         self._file.close()
@@ -145,8 +145,13 @@ class Directories:
         return offsets
 
     def tags(self, offset: int) -> Tags:
+        if offset == self.first and self._first_tags:
+            return self._first_tags
         # Of a repeated tag the first counts.
-        return {tag[0]: tag for tag in reversed(list(self._tag.iter_unpack(self._directory(offset)[0])))}
+        tags = {tag[0]: tag for tag in reversed(list(self._tag.iter_unpack(self._directory(offset)[0])))}
+        if offset == self.first:
+            self._first_tags = tags  # Each slice of a folder is asked for them several times.
+        return tags
 
     def description(self, offset: int) -> bytes:
         tag = self.tags(offset).get(_DESCRIPTION)
@@ -175,17 +180,6 @@ class Directories:
             raise damaged(self.path, "a page does not say where its voxels are")
         sizes = found[1] if len(found) > 1 else np.full(len(found[0]), self.size)
         return Segments(found[0], sizes, self.content(tags[_JPEG_TABLES]) if _JPEG_TABLES in tags else None)
-
-    def overwrite_segments(self, offset: int, offsets: np.ndarray, sizes: np.ndarray) -> None:
-        """Point the page whose directory is at `offset` to other strips or tiles."""
-        for place, (code, kind, _, field) in enumerate(self._tag.iter_unpack(self._directory(offset)[0])):
-            if code in _STRIP_TABLES + _TILE_TABLES:
-                values = offsets if code in (_STRIP_TABLES[0], _TILE_TABLES[0]) else sizes
-                assert int(values.max()) < 256 ** _WIDTHS[kind]
-                data = values.astype(f"{self.byteorder}u{_WIDTHS[kind]}").tobytes()
-                inline = offset + self._count.size + (place + 1) * self._tag.size - len(field)
-                at = inline if len(data) <= len(field) else self._offset.unpack(field)[0]
-                write_at(self.descriptor, data, at)
 
     @contextlib.contextmanager
     def parsed(self, offset: int) -> Iterator[Any]:
@@ -244,19 +238,17 @@ class Coding:
             self.photometric, self.predictor = int(page.photometric), int(page.predictor)
             self.orientation = int(page.tags.valueof("Orientation", 1))
             self.minor = bool(page.is_reduced or page.is_mask)
-            self.hash, self.tiled, plain = (
-                page.hash,
-                bool(tile),
-                page.fillorder == 1 and not page.is_subsampled,
-            )
+            self.hash, self.tiled = page.hash, bool(tile)
+            plain = page.fillorder == 1 and not page.is_subsampled
             self._decode = page.decode if self.compression in TIFF.DECOMPRESSORS else None
         if min(*self.extent, *self.segment, self.bits) < 1:
             raise damaged(path, "a page has no size")
         self.shape: Shape = tuple(map(int, page.shape))
         self.axes: str = page.axes
         self._jpeg_header = page.jpegheader
-        if self.photometric == PHOTOMETRIC.YCBCR and self.compression in _JPEG_CODECS and self.extent[0] == 1:
-            self.photometric = PHOTOMETRIC.RGB
+        self.transposed = 5 <= self.orientation <= 8
+        if self.photometric == YCBCR and self.compression in _JPEG_CODECS and self.extent[0] == 1:
+            self.photometric = RGB
         self.readable = page.dtype is not None and self._decode is not None
         self.dtype = np.dtype(page.dtype or "u1").newbyteorder(page.parent.byteorder)
         self.type_name = f"{self.bits}-bit" if page.dtype is None else self.dtype.name
@@ -272,7 +264,7 @@ class Coding:
     def upright(self, per_axis: Sequence[Any], rows: int = 2) -> tuple[Any, ...]:
         """The values for a page's axes, with rows and columns swapped if its Orientation says so."""
         found = list(per_axis)
-        if 5 <= self.orientation <= 8:
+        if self.transposed:
             found[rows : rows + 2] = found[rows : rows + 2][::-1]
         return tuple(found)
 
@@ -470,15 +462,15 @@ def _read_box(file: Directories, page: Page, box: Region, out: np.ndarray) -> No
     if page.start:
         _read_verbatim(file, coding, page.start, coding.extent, box, out)
         return
-    touched = list(chunks_in(box, coding.segment))
-    places = np.array([corner for corner, _, _ in touched]) // coding.segment
-    numbers = np.ravel_multi_index(tuple(places.T), coding.grid).tolist()
+    steps = zip(box, coding.segment, strict=True)
+    in_grid = tuple(slice(part.start // step, -(-part.stop // step)) for part, step in steps)
+    numbers = list(slice_numbers(coding.grid, in_grid))
     if isinstance(page.table, Segments):
         first, (offsets, sizes, jpeg_tables) = 0, page.table
     else:
         first = numbers[0]
         offsets, sizes, jpeg_tables = file.segments(file.tags(page.table), first, numbers[-1] + 1)
-    for number, (_, inside, outside) in zip(numbers, touched, strict=True):
+    for number, (_, inside, outside) in zip(numbers, chunks_in(box, coding.segment), strict=True):
         offset, part = int(offsets[number - first]), out[outside]
         if coding.verbatim:
             _read_verbatim(file, coding, offset, coding.segment, inside, part)

@@ -25,7 +25,7 @@ from tifffile import TIFF
 
 from poolcli.errors import InputError, damaged, damaged_on
 from poolcli.formats.base import MAX_METADATA_BYTES, ArrayEntry
-from poolcli.formats.choice import SeveralArrays
+from poolcli.formats.choice import SeveralArrays, no_such_array, sole_array
 from poolcli.formats.raw import truncated
 from poolcli.formats.tiff.pages import (
     Coding,
@@ -68,6 +68,19 @@ class Series:
     """A thumbnail, label or mask, which is read only when it is asked for."""
     ome_image: Element | None = None
     companions: tuple[Path, ...] = ()
+    name: str = ""
+    """Its number, by which it is picked. A stack of several series has none."""
+
+    @property
+    def entry(self) -> ArrayEntry:
+        return ArrayEntry(
+            self.name, self.coding.upright(self.shape, self.axes.find("Y")), self.coding.type_name
+        )
+
+    def is_thumbnail_of(self, image: Series) -> bool:
+        """Whether this is one page, with at most half the pixels of the image's."""
+        area, whole = (math.prod(each.coding.extent[2:4]) for each in (self, image))
+        return math.prod(self.shape) == math.prod(self.coding.shape) and 2 * area <= whole
 
     def checked_pages(self, path: Path) -> list[Page]:
         """The pages, which must be alike and make up the shape exactly."""
@@ -101,51 +114,49 @@ class Contents:
                 self.imagej: dict[str, Any] = page.parent.imagej_metadata or {}
             found = self._grouped() if self._is_split_off(folder_size) else self._find(page.parent)
         self.series = [each for series in found for each in self._by_position(series)]
+        for number, series in enumerate(self.series):
+            series.name = str(number)
 
-    def listing(self) -> list[ArrayEntry]:
-        return [
-            ArrayEntry(
-                str(number), each.coding.upright(each.shape, each.axes.find("Y")), each.coding.type_name
-            )
-            for number, each in enumerate(self.series)
+    def choose(self, pick: str | None) -> Series:
+        """The series that `pick` names, or else the only one that can be meant."""
+        try:
+            return self._sole() if pick is None else self._picked(pick)
+        except InputError as error:
+            titles = [each.title for each in self.series[:_MOST_LISTED]]
+            if "--series" not in error.problem or len(set(titles) - {""}) < len(titles):
+                raise
+            names = ", ".join(map(repr, titles))
+            raise type(error)(error.path, f"{error.problem} Their names work too: {names}.") from None
+
+    def _picked(self, pick: str) -> Series:
+        found = [each for each in self.series if each.name == pick] or [
+            each for each in self.series if each.title == pick
         ]
+        if not found:
+            raise no_such_array(self.file.path, pick, [each.entry for each in self.series], "--series")
+        return self._best(found)
 
-    def choose(self, pick: str | None) -> tuple[str | None, Series]:
-        """The series that `pick` names, or else the only one that can be meant, with its name."""
-        path, listed = self.file.path, self.listing()
-        if pick is not None:
-            titled = [str(number) for number, each in enumerate(self.series) if each.title == pick]
-            name = titled[0] if len(titled) == 1 and not pick.isdecimal() else pick
-            if not name.isdecimal() or int(name) >= len(listed):
-                raise InputError(
-                    path, f"it has {'more than one' if titled else 'no'} series {pick!r}. {self._advice()}"
+    def _best(self, candidates: list[Series]) -> Series:
+        entries = [series.entry for series in candidates]
+        return candidates[entries.index(sole_array(self.file.path, entries, "--series"))]
+
+    def _sole(self) -> Series:
+        path, chosen = self.file.path, self._best(self.major)
+        others = [series for series in self.major if series is not chosen]
+        for other in (series for series in others if series.kind == "plain"):
+            if self._may_be_slice(other, chosen):
+                raise SeveralArrays(
+                    path,
+                    f"it holds {len(self.series)} series, and that of shape {other.shape} may be a damaged "
+                    f"slice. Pick one, as with --series {chosen.name or 0}.",
                 )
-            return name if len(listed) > 1 else None, self.series[int(name)]
-        major = self.major
-        most = max(len(series.shape) for series in major)
-        chosen, *tied = (series for series in major if len(series.shape) == most)
-        others = [series for series in major if series is not chosen]
-        if tied or any(self._may_be_slice(other, chosen) for other in others):
-            raise SeveralArrays(path, f"it holds {len(listed)} series. {self._advice()}")
-        for other in others:
-            if other.kind == "plain":
-                other.checked_pages(path)  # A slice with a damaged size would pass for a series of its own.
-        if others:
+            other.checked_pages(path)  # A slice with a damaged size would pass for a series of its own.
+        if not all(other.is_thumbnail_of(chosen) for other in others):
             self.warnings.append(
-                f"{path} holds {len(listed)} series; the image of shape {chosen.shape} is read. "
+                f"{path} holds {len(self.series)} series; the image of shape {chosen.shape} is read. "
                 "Pick another with --series."
             )
-        number = next((str(at) for at, series in enumerate(self.series) if series is chosen), None)
-        return number if len(listed) > 1 else None, chosen
-
-    def _advice(self) -> str:
-        """The shared wording has no place for a series' title, which can pick it too."""
-        listed = [
-            f"{entry.name}{f' {series.title!r}' if series.title else ''} {entry.shape} {entry.dtype}"
-            for entry, series in zip(self.listing(), self.series[:_MOST_LISTED], strict=False)
-        ]
-        more = len(self.series) - _MOST_LISTED
-        return f"Choose one with --series: {'; '.join(listed)}{f'; and {more} more' * (more > 0)}."
+        return chosen
 
     @property
     def major(self) -> list[Series]:
@@ -155,10 +166,8 @@ class Contents:
     def _may_be_slice(self, other: Series, stack: Series) -> bool:
         """Whether a page of another shape lies among a stack's pages, or has their width or height."""
         sides = zip(other.coding.extent[2:4], stack.coding.extent[2:4], strict=True)
-        place = self._chain.index(other.key) - self._chain.index(stack.key) if other.kind == "plain" else None
-        return place is not None and (
-            0 < place < stack.shape[0] or any(ours == theirs for ours, theirs in sides)
-        )
+        place = self._chain.index(other.key) - self._chain.index(stack.key)
+        return 0 < place < stack.shape[0] or any(ours == theirs for ours, theirs in sides)
 
     def _find(self, tiff: Any) -> list[Series]:
         first, path = tiff.pages.first, self.file.path
@@ -213,7 +222,8 @@ class Contents:
                 found.append(self._stacked(coding, offsets))
             finer = (coding, len(offsets))
         alike.pop(None, None)
-        if len(alike) < sum(not series.minor for series in found):
+        deep = sum(len(offsets) > 1 for _, offsets in alike.values())
+        if deep == 1 and len(alike) < sum(not series.minor for series in found):
             self.stacks = [self._stacked(*group) for group in alike.values()]
         return found
 
@@ -303,10 +313,8 @@ class Contents:
             planned = [int(summary.get(name, 1)) for name in ("Channels", "Slices", "Frames", "Positions")]
             self.micromanager = summary
             indexed = (index[:, :4].max(axis=0).astype(np.int64) + 1).tolist()
-            if (
-                math.prod(map(max, planned, indexed)) > _MAX_PLANES
-                or (series := tiff.series[0]).kind != "mmstack"
-            ):
+            planes = math.prod(map(max, planned, indexed))
+            if planes > _MAX_PLANES or (series := tiff.series[0]).kind != "mmstack":
                 return []
             places = [
                 (self._path_of(page), page.offset) for page in series if page is not None and page.offset
@@ -329,24 +337,19 @@ class Contents:
 
     def _by_position(self, series: Series) -> Iterator[Series]:
         """Stage positions are images of their own, which tifffile shows along an axis."""
-        axis = next(
-            (at for at, code in enumerate(series.axes) if code in _POSITION_AXES.get(series.kind, "")), None
-        )
+        codes = _POSITION_AXES.get(series.kind, "")
+        axis = next((at for at, code in enumerate(series.axes) if code in codes), None)
         if axis is None:
             yield series
             return
-        count, inner = (
-            series.shape[axis],
-            math.prod(series.shape[axis + 1 :]) // math.prod(series.coding.shape),
-        )
+        count = series.shape[axis]
+        inner = math.prod(series.shape[axis + 1 :]) // math.prod(series.coding.shape)
 
         def pages(position: int) -> Iterator[Page]:
             return (page for at, page in enumerate(singly(series.pages())) if at // inner % count == position)
 
-        shape, axes = (
-            series.shape[:axis] + series.shape[axis + 1 :],
-            series.axes[:axis] + series.axes[axis + 1 :],
-        )
+        shape = series.shape[:axis] + series.shape[axis + 1 :]
+        axes = series.axes[:axis] + series.axes[axis + 1 :]
         images = self.ome.findall("{*}Image") if self.ome is not None and series.kind == "mmstack" else []
         for position in range(min(count, _MAX_PLANES)):
             one = replace(series, shape=shape, axes=axes, pages=partial(pages, position))
@@ -355,11 +358,8 @@ class Contents:
             yield from self._by_position(one)
 
     def _path_of(self, page: Any) -> Path:
-        return (
-            self.file.path.parent / page.parent.filename
-            if page.parent.is_mmstack or page.parent.is_ndtiff
-            else self.file.path
-        )
+        in_set = page.parent.is_mmstack or page.parent.is_ndtiff
+        return self.file.path.parent / page.parent.filename if in_set else self.file.path
 
     def _vendor(self, tiff: Any) -> list[Series]:
         with parsing(self.file.path) as complaints:
@@ -438,10 +438,8 @@ class Contents:
             offsets = ()
         if offsets:
             with Directories(path) as file:
-                key, coding = (
-                    offsets[0] if path == self.file.path else key,
-                    coding_at(file, offsets[0], self._codings),
-                )
+                coding = coding_at(file, offsets[0], self._codings)
+            key = offsets[0] if path == self.file.path else key
             if coding.extent[1:4] != (1, sizes["Y"], sizes["X"]):
                 return None
         sizes["C"] = max(1, sizes["C"] // math.prod(coding.extent[::4]))
@@ -497,11 +495,8 @@ class Contents:
 
 def notes_on(root: Element, image: Element) -> list[Element]:
     wanted = {reference.get("ID") for reference in image.iterfind("{*}AnnotationRef")}
-    return (
-        [note for note in root.iterfind("{*}StructuredAnnotations/*") if note.get("ID") in wanted]
-        if wanted
-        else []
-    )
+    notes = root.iterfind("{*}StructuredAnnotations/*") if wanted else ()
+    return [note for note in notes if note.get("ID") in wanted]
 
 
 def _modulo(notes: list[Element]) -> dict[str, tuple[str, int]]:
@@ -523,11 +518,13 @@ def _parse(path: Path, xml: str | bytes) -> Element:
 
 
 def _companion(path: Path, name: str) -> Path:
-    # Only the name counts, so that a file cannot have poolcli read from another folder.
-    companion = path.parent / PureWindowsPath(name).name
-    if not companion.is_file():
-        raise InputError(path, f"its companion file {name} is missing. Put all its files in one folder.")
-    return companion
+    """The file that `name` means. A copied set may still name the folders that it was acquired in."""
+    spelled = PureWindowsPath(name)
+    written, beside = path.parent / spelled.as_posix(), path.parent / spelled.name
+    for companion in (beside, written) if spelled.anchor else (written, beside):
+        if companion.is_file():
+            return companion
+    raise InputError(path, f"its companion file {name} is missing. Put all its files in one folder.")
 
 
 def _read_xml(path: Path) -> bytes:

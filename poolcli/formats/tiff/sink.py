@@ -1,36 +1,37 @@
-"""Writing TIFF files. tifffile writes every directory and tag, with the voxels left out.
+"""Writing TIFF files, with their strips or tiles in any order and compressed on many threads.
 
-They are filled in here, in any order and compressed on many threads: tifffile's writer would pull whole
-pages in order, and its deflate takes over three times as long.
+tifffile's writer pulls whole pages in order. Even for the directories alone, it doubles the time for a folder
+of slices, and its import adds a tenth to a small job.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import tifffile
 
 from poolcli.formats.base import Layout, Sink
 from poolcli.formats.raw import RawSink
 from poolcli.formats.slices import slice_numbers
-from poolcli.formats.tiff.header import CODECS
-from poolcli.formats.tiff.pages import Directories
+from poolcli.formats.tiff.header import CODECS, DIRECTORY_FORMS, GDAL_NODATA, LONG, LONG8, SHORT, Tag
 from poolcli.model.access import Access
 from poolcli.model.volume import Region, Shape, region_shape
-from poolcli.storage.local import write_at
 
 Coded = list[tuple[int, bytes]]
 """Strips or tiles, each with its number in the file."""
 
-_CLASSIC_LIMIT = 2**32 - 2**25
-_BYTES_PER_DIRECTORY = 512
+_CLASSIC_LIMIT = 2**32 - 2**20
+_FIRST_DIRECTORY = 16
+_DISK_PAGE_BYTES = 4096
+_SAMPLE_FORMATS = {"b": 1, "u": 1, "i": 2, "f": 3, "c": 6}
+# Those for storage, resolution and colour. The rest describe the file as a whole.
+_ON_EVERY_PAGE = {*range(256, 263), *range(277, 297), *range(317, 340), 530, 532, GDAL_NODATA}
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Storage:
     codec: str | None = None
     predictor: bool = False
     always_big: bool = False
-    tags: dict[str, Any] = field(default_factory=dict)
-    """What describes the volume, as keywords of tifffile's writer."""
+    tags: tuple[Tag, ...] = ()
+    """What describes the volume."""
 
     @cached_property
     def extent(self) -> Shape:
@@ -67,66 +68,55 @@ class Storage:
     @property
     def verbatim(self) -> bool:
         """The file holds the volume's own bytes in one run."""
-        return (
-            not self.codec and self.dtype.kind != "b" and (not self.tiled or self.segment == self.extent[1:3])
-        )
+        return not (self.codec or self.tiled or self.dtype.kind == "b")
 
     @property
     def segment_count(self) -> int:
         return math.prod(self.stack) * math.prod(self.grid)
 
     @property
-    def segment_bytes(self) -> int:
-        return math.prod(self.segment) * self.extent[3] * self.dtype.itemsize
-
-    @property
-    def most_bytes(self) -> float:
-        """Tiles at the edge are padded, and LZW can make noise half as large again."""
-        plain = (
-            self.segment_count * self.segment_bytes
-            if self.tiled
-            else math.prod(self.shape) * self.dtype.itemsize
-        )
-        return plain * (1.5 if self.codec == "lzw" else 1.1 if self.codec else 1)
+    def bits(self) -> int:
+        return 1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize
 
     @property
     def access(self) -> Access:
         if self.verbatim:
             return Access()
         lengths = dict(zip(self.page_axes, (1, *self.segment, self.extent[3]), strict=True))
+        voxels = math.prod(self.segment) * self.extent[3]
+        # Tiles at the edge are padded, and LZW can make noise half as large again.
+        padding = self.segment_count * voxels / math.prod(self.shape) if self.tiled else 1
         return Access(
             tuple(min(lengths.get(axis, 1), length) for axis, length in enumerate(self.shape)),
-            call_bytes=4 * self.segment_bytes,
-            block_copies=self.most_bytes / (math.prod(self.shape) * self.dtype.itemsize),
+            call_bytes=4 * voxels * self.dtype.itemsize,
+            block_copies=padding * (1.5 if self.codec == "lzw" else 1.1 if self.codec else 1),
             held_bytes=16 * self.segment_count,
         )
 
-    def create(self, path: Path) -> int:
-        """Write the file but for its voxels. Returns where they start: at its end, unless they are verbatim."""
-        pages, (planes, height, width, samples) = math.prod(self.stack), self.extent
-        per_page = _BYTES_PER_DIRECTORY + sum(
-            2 * tag[2] for tag in self.tags.get("extratags", ()) if not tag[4]
-        )
-        per_page += 2 * np.size(self.tags.get("colormap", ()))
-        most = self.most_bytes + pages * per_page + 24 * self.segment_count
-        big = self.always_big or most > _CLASSIC_LIMIT
-        with tifffile.TiffWriter(path, bigtiff=big, byteorder="<", ome=False) as writer:
-            placed = writer.write(
-                None if self.verbatim else (b"\0" for _ in range(self.segment_count)),
-                shape=(pages, *[planes] * (planes > 1), height, width, *[samples] * (samples > 1)),
-                dtype=self.dtype,
-                planarconfig="separate" if planes > 1 else "contig" if samples > 1 else None,
-                tile=self.segment if self.tiled else None,
-                rowsperstrip=self.segment[0],
-                compression=CODECS[self.codec] if self.codec else None,
-                predictor=self.predictor or None,
-                align=4096 if self.verbatim and most > 2**20 else 16,
-                software="poolcli",
-                metadata=None,
-                returnoffset=True,
-                **self.tags,
-            )
-        return placed[0] if placed else path.stat().st_size
+    def plain_sizes(self) -> np.ndarray:
+        """The bytes in each segment before compression."""
+        rows, columns = self.segment
+        heights = np.full((math.prod(self.stack), *self.grid), rows, np.int64)
+        if not self.tiled:
+            heights[:, :, -1] -= -self.extent[1] % rows
+        return heights.reshape(-1) * -(-columns * self.extent[3] * self.bits // 8)
+
+    def coding_tags(self) -> list[Tag]:
+        planes, height, width, interleaved = self.extent
+        samples, (rows, columns) = planes * interleaved, self.segment
+        longs = {256: width, 257: height} | ({322: columns, 323: rows} if self.tiled else {278: rows})
+        shorts = {
+            258: [self.bits] * samples,  # BitsPerSample
+            259: CODECS[self.codec] if self.codec else 1,  # Compression
+            277: samples,  # SamplesPerPixel
+            284: samples > 1 and (2 if planes > 1 else 1),  # PlanarConfiguration
+            317: self.predictor and (3 if self.dtype.kind == "f" else 2),  # Predictor
+            339: self.dtype.kind not in "bu" and [_SAMPLE_FORMATS[self.dtype.kind]] * samples,  # SampleFormat
+        }
+        return [
+            *(Tag.of(code, LONG, value) for code, value in longs.items()),
+            *(Tag.of(code, SHORT, value) for code, value in shorts.items() if value),
+        ]
 
     def encode(self, region: Region, block: np.ndarray) -> Iterator[tuple[int, bytes]]:
         """Each segment in a block of whole segments, with its number in the file."""
@@ -152,60 +142,114 @@ class Storage:
             values = np.packbits(values.reshape(len(values), -1), axis=-1)
         values = np.ascontiguousarray(values)
         if self.predictor:
-            values = tifffile.TIFF.PREDICTORS[3 if self.dtype.kind == "f" else 2](values, axis=-2)
-        rows = values.reshape(len(values), -1).view(np.uint8)
-        if self.codec is None:
-            return rows.tobytes()
-        if self.codec == "gzip":
-            from isal import isal_zlib
+            import imagecodecs
 
-            return isal_zlib.compress(rows, 1)
-        compress = tifffile.TIFF.COMPRESSORS[CODECS[self.codec]]
-        # No run of PackBits may cross the end of a row.
-        return compress(rows, axis=-1) if self.codec == "packbits" else compress(rows.reshape(-1))
+            predict = imagecodecs.floatpred_encode if self.dtype.kind == "f" else imagecodecs.delta_encode
+            values = predict(values, axis=-2)
+        return _compress(self.codec, values.reshape(len(values), -1).view(np.uint8))
+
+
+def _compress(codec: str | None, rows: np.ndarray) -> bytes:
+    if codec is None:
+        return rows.tobytes()
+    if codec == "gzip":
+        from isal import isal_zlib
+
+        return isal_zlib.compress(rows, 1)
+    import imagecodecs
+
+    if codec == "packbits":
+        return imagecodecs.packbits_encode(rows, axis=-1)  # No run may cross the end of a row.
+    return getattr(imagecodecs, f"{codec}_encode")(rows.reshape(-1))
 
 
 class SegmentFile:
-    """A file whose strips or tiles come in any order. It is open only while it is written to."""
+    """A file in ImageJ's layout: the first directory, all the voxels, then the other directories.
+
+    It is open only while it is written to.
+    """
 
     def __init__(self, path: Path, storage: Storage) -> None:
         self._path, self._storage = path, storage
-        self._end = storage.create(path)
+        self._first_tags = [*storage.coding_tags(), *storage.tags]
+        self._later_tags = [tag for tag in self._first_tags if tag.code in _ON_EVERY_PAGE]
         self.missing = storage.segment_count
-        self._offsets, self._sizes = np.zeros((2, self.missing), np.int64)
-        if storage.codec is None:
-            # Readers take uncompressed pages to lie in order, so each has its place from the start.
-            rows, columns = storage.segment
-            heights = np.full((math.prod(storage.stack), *storage.grid), rows, np.int64)
-            heights[:, :, -1] -= 0 if storage.tiled else -storage.extent[1] % rows
-            bits = 1 if storage.dtype.kind == "b" else 8 * storage.dtype.itemsize
-            self._sizes = heights.reshape(-1) * -(-columns * storage.extent[3] * bits // 8)
-            self._offsets = self._end + np.cumsum(self._sizes) - self._sizes
+        self._sizes = storage.plain_sizes()
+        self._offsets = np.cumsum(self._sizes) - self._sizes
+        plain_bytes = int(self._sizes.sum())
+        # The room suits BigTIFF, so that the choice can wait for the compressed size.
+        room = _FIRST_DIRECTORY + self._directory_bytes(self._first_tags)
+        self.start = room + -room % (_DISK_PAGE_BYTES if plain_bytes > 2**20 else 16)
+        # Readers take uncompressed pages to lie in order, so each has its place from the start.
+        self._offsets += self.start
+        self._end = self.start + (0 if storage.codec else plain_bytes)
+        path.write_bytes(b"")
 
     def write(self, coded: Iterable[tuple[int, bytes]]) -> None:
-        with self._path.open("r+b", buffering=0) as file:
+        with self._path.open("r+b") as file:
+            file.seek(self._end)
             for number, data in coded:
-                if self._storage.codec is not None:
+                if self._storage.codec:
                     self._offsets[number], self._sizes[number] = self._end, len(data)
                     self._end += len(data)
-                write_at(file.fileno(), data, int(self._offsets[number]))
+                else:
+                    file.seek(self._offsets[number])
+                file.write(data)
                 self.missing -= 1
 
-    def finish(self) -> None:
-        assert self._sizes.all(), "some strips or tiles were never written"
-        with Directories(self._path, "r+b") as file:
-            chain = file.chain()
-            for page in zip(
-                chain, self._offsets.reshape(len(chain), -1), self._sizes.reshape(len(chain), -1), strict=True
-            ):
-                file.overwrite_segments(*page)
+    def write_directories(self) -> None:
+        assert self._storage.verbatim or not self.missing, "some strips or tiles were never written"
+        pages, at = math.prod(self._storage.stack), self._end + self._end % 2
+        most = at + (pages - 1) * self._directory_bytes(self._later_tags)
+        big = self._storage.always_big or most > _CLASSIC_LIMIT
+        start = (
+            struct.pack("<HHHQ", 43, 8, 0, _FIRST_DIRECTORY)
+            if big
+            else struct.pack("<HI8x", 42, _FIRST_DIRECTORY)
+        )
+        with self._path.open("r+b") as file:
+            file.write(b"II" + start + self._directory(0, _FIRST_DIRECTORY, at * (pages > 1), big))
+            file.seek(at)
+            for page in range(1, pages):
+                at += file.write(self._directory(page, at, None if page + 1 < pages else 0, big))
+
+    def _directory_bytes(self, tags: list[Tag]) -> int:
+        """The most that a directory with these tags and its two tables can take."""
+        return 56 + sum(21 + len(tag.content) for tag in tags) + 16 * math.prod(self._storage.grid)
+
+    def _directory(self, page: int, at: int, following: int | None, big: bool) -> bytes:
+        """A page's directory and its values, to lie at `at`. With no `following`, the next comes right after."""
+        count = math.prod(self._storage.grid)
+        codes = (324, 325) if self._storage.tiled else (273, 279)
+        tables = [
+            Tag.of(code, LONG8 if big else LONG, table[page * count : (page + 1) * count])
+            for code, table in zip(codes, (self._offsets, self._sizes), strict=True)
+        ]
+        tags = sorted(tables + (self._later_tags if page else self._first_tags))
+        counter, entry, pointer = DIRECTORY_FORMS["<", big]
+        end = at + counter.size + len(tags) * entry.size + pointer.size
+        entries, values = [counter.pack(len(tags))], []
+        for code, kind, length, content in tags:
+            inline = len(content) <= pointer.size
+            entries.append(entry.pack(code, kind, length, content if inline else pointer.pack(end)))
+            if not inline:
+                values.append(content + bytes(len(content) % 2))
+                end += len(values[-1])
+        return b"".join((*entries, pointer.pack(end if following is None else following), *values))
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
     storage: Storage = layout.details
     if storage.verbatim:
-        return RawSink(path, layout.volume, offset=storage.create(path))
+        return RawSink(path, layout.volume, offset=create_verbatim(path, storage))
     return _SegmentSink(path, storage)
+
+
+def create_verbatim(path: Path, storage: Storage) -> int:
+    """Write a file but for its voxels, and return where they start."""
+    file = SegmentFile(path, storage)
+    file.write_directories()
+    return file.start
 
 
 class _SegmentSink(Sink):
@@ -219,4 +263,4 @@ class _SegmentSink(Sink):
         self._file.write(encoded)
 
     def finish(self) -> None:
-        self._file.finish()
+        self._file.write_directories()
