@@ -507,19 +507,21 @@ def as_keywords(message: str) -> str:
         option = Option("", "", choices=tuple(METHODS)) if name == "method" else TABLE.get(name)
         if option is None or option.last_caller == "shell":
             return match[0]
-        if word and _is_value(option, word):
+        if word and _is_value(option, word, is_last=message[match.end() :] in ("", ".")):
             return f"{name}={word}" if re.fullmatch(r"-?\d+|'.*'", word) else f'{name}="{word}"'
         return f"{name}={'True' * option.is_switch}" + (f" {_FLAG.sub(keyword, word)}" if word else "")
 
     return _FLAG.sub(keyword, message)
 
 
-def _is_value(option: Option, word: str) -> bool:
+def _is_value(option: Option, word: str, is_last: bool) -> bool:
     """Whether the word after a flag is its value, and not the rest of the sentence."""
     if option.is_switch or word.startswith("--"):
         return False
     if option.parse in (_text, arguments.parse_path):
-        return word.startswith(("/", "'")) or word.isdigit()
+        return word.startswith(("/", "'")) or word.isdigit() or is_last
+    if "=" in word:
+        return True
     try:
         _parsed(option, word, "")
     except UsageError:

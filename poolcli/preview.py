@@ -22,6 +22,7 @@ _PANEL = 420  # Pixels along the longest side of any slice.
 _STRIP = 48  # The height of a volume that has only one axis to draw.
 _MARGIN, _LINE = 16, 20
 _PAPER, _INK, _NAN = (48, 48, 48), (230, 230, 230), (150, 30, 60)
+_GOLDEN_RATIO = 0.618034
 _CLIPPED_PERCENT = 0.05  # So that a few hot voxels do not turn the rest black.
 
 
@@ -56,7 +57,10 @@ def write_preview(plan: Plan, path: Path) -> None:
         before = _slices(source, source.volume.order, sides[0], views, longest, memory)
     with reading(output.path), _reopen(plan) as source:
         after = _slices(source, _stored_axes(output.layout, source.volume), sides[1], views, longest, memory)
-    picture = _compose(sides, views, (before, after))
+    are_labels = (
+        not volume.colour and pooled.dtype.kind in "iu" and (pooled.labels or plan.options.method.votes)
+    )
+    picture = _compose(sides, views, (before, after), are_labels)
     with writing(path), Transaction(path, [path.name]) as transaction:
         picture.save(transaction.pending, "PNG")
         transaction.commit(replace=plan.options.force)
@@ -175,6 +179,13 @@ def _grey_range(slices: Sequence[np.ndarray]) -> tuple[float, float]:
     return (float(low), float(high)) if low < high else (float(finite.min()), float(finite.max()))
 
 
+def _label_panel(values: np.ndarray, labels: np.ndarray) -> Image.Image:
+    """Each label has a hue, far from those of the labels next to it in number. 0 is black."""
+    hues = (labels.searchsorted(values) * _GOLDEN_RATIO % 1 * 255).astype(np.uint8)
+    bands = [hues, np.full_like(hues, 160), np.where(values == 0, 0, 240).astype(np.uint8)]
+    return Image.merge("HSV", [Image.fromarray(band) for band in bands]).convert("RGB")
+
+
 def _panel(values: np.ndarray, low: float, high: float) -> Image.Image:
     with np.errstate(all="ignore"):
         # Halved, so that the range of float64 cannot overflow.
@@ -208,10 +219,11 @@ def _summary(volume: Volume) -> str:
 
 
 def _compose(
-    sides: Sequence[_Side], views: Sequence[_View], columns: Sequence[Sequence[np.ndarray]]
+    sides: Sequence[_Side], views: Sequence[_View], columns: Sequence[Sequence[np.ndarray]], are_labels: bool
 ) -> Image.Image:
     slices = [each for column in columns for each in column]
     low, high = _grey_range(slices)
+    labels = np.unique(np.concatenate([each.ravel() for each in slices]))
     heights = [_LINE + max(len(each) for each in row) + _MARGIN for row in zip(*columns, strict=True)]
     size = (2 * _PANEL + 3 * _MARGIN, 3 * _LINE + 3 * _MARGIN + sum(heights))
     picture = Image.new("RGB", size, _PAPER)
@@ -229,8 +241,10 @@ def _compose(
         write(left, _MARGIN + _LINE, _summary(side.volume))
         for view, values, height in zip(views, column, heights, strict=True):
             write(left, top, _caption(side, view))
-            picture.paste(_panel(values, low, high), (left, top + _LINE))
+            panel = _label_panel(values, labels) if are_labels else _panel(values, low, high)
+            picture.paste(panel, (left, top + _LINE))
             top += height
     has_nan = any(np.isnan(each).any() for each in slices)
-    write(_MARGIN, top, f"black {low:.6g}, white {high:.6g}" + ", red NaN" * has_nan)
+    scale = f"black {low:.6g}, white {high:.6g}" + ", red NaN" * has_nan
+    write(_MARGIN, top, "a colour for each label, black 0" if are_labels else scale)
     return picture

@@ -172,7 +172,7 @@ def _invented_sizes(volume: Volume) -> Iterator[str]:
     if volume.geometry.unit and 0 < len(unknown) < len(long_axes):
         yield (
             f"The voxel size along {' and '.join(unknown)} is unknown, and the output must state one, so it is "
-            f"made up. Give it with --spacing {unknown[0]}=SIZE --unit um."
+            f"made up. Give it with --spacing {unknown[0]}=SIZE --unit {volume.geometry.unit}."
         )
 
 

@@ -41,6 +41,8 @@ class Source(ABC):
     """The dataset or series that was picked, where the format has them."""
     compression: str | None = None
     """The lossless codec, as the same format's `plan_output` understands it."""
+    is_turned = False
+    """The file asks for its planes to be flipped or turned, and they are."""
     warnings: tuple[str, ...] = ()
     """Doubts about how the file was read. Metadata that was seen and not used goes in `Volume.entries`."""
 

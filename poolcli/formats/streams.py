@@ -166,7 +166,7 @@ class _TextStream(Stream):
 class StreamSource(Source):
     """The stream starts `start` bytes into the file, and the voxels `offset` bytes into the stream.
 
-    With `exact`, a stream that goes on for more than `slack` bytes after the voxels is refused.
+    With `exact`, a stream that goes on after the voxels is refused.
     """
 
     def __init__(
@@ -178,7 +178,6 @@ class StreamSource(Source):
         *,
         start: int = 0,
         exact: bool = False,
-        slack: int = 0,
     ) -> None:
         size = path.stat().st_size - start
         if offset < 0 or offset + volume.nbytes > size * _MAX_RATIO[codec]:
@@ -197,7 +196,7 @@ class StreamSource(Source):
         )
         self._path = path
         self._offset = offset
-        self._most_spare = slack if exact else None
+        self._exact = exact
 
     def read(self, region: Region, out: np.ndarray) -> None:
         (start,), _ = runs(self.volume.storage_shape, region, out.itemsize)
@@ -212,7 +211,7 @@ class StreamSource(Source):
         spare = self.stream.seek(0, io.SEEK_END) - self._offset - self.volume.nbytes
         if spare < 0:
             raise truncated(self._path, "it ends inside the voxel data")
-        if self._most_spare is not None and spare > self._most_spare:
+        if self._exact and spare:
             raise too_long(self._path, spare, self.volume)
 
     def close(self) -> None:
@@ -293,21 +292,10 @@ class Bzip2Sink(Sink):
             self._file.close()
 
 
-def open_voxels(path: Path, offset: int, volume: Volume, *, exact: bool = False) -> Source:
-    """The voxels that start `offset` bytes into a file's content, whether or not the file is compressed.
-
-    With `exact`, the file is refused if what follows them could be a further row, column or plane.
-    """
-    slack = volume.nbytes // max((1, *volume.shape)) - 1 if volume.nbytes else 0
-    if codec := codec_of(path):
-        return StreamSource(path, offset, volume, codec, exact=exact, slack=slack)
-    spare = path.stat().st_size - offset - volume.nbytes if exact else 0
-    if spare > slack:
-        raise too_long(path, spare, volume)
-    source = RawSource(path, offset, volume)
-    if spare:
-        source.warnings = (f"The file is {spare:,} bytes longer than its header says.",)
-    return source
+def open_voxels(path: Path, offset: int, volume: Volume) -> Source:
+    """The voxels that start `offset` bytes into a file's content, whether or not the file is compressed."""
+    codec = codec_of(path)
+    return StreamSource(path, offset, volume, codec) if codec else RawSource(path, offset, volume)
 
 
 def create_voxels(path: Path, volume: Volume, header: bytes, footer: bytes = b"", *, gzipped: bool) -> Sink:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
 from fractions import Fraction
+from typing import Literal
 
 import numpy as np
 
 from poolcli.model.methods import Method
+from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Scaling, Shape
 from poolcli.model.window import PoolingWindow, Reach, Sliding
-from poolcli.model.transposed import Surroundings, transposed
 
 FoldKind = Literal["largest", "smallest", "mean", "sum", "norm"]
 

@@ -93,7 +93,7 @@ def _check_places(volume: Volume, pooled: tuple[int, ...], options: Options) -> 
     if set(letters) & set("tc"):
         raise DataError(
             f"{said}, which would mix time points or channels. Give --axes {volume.axes}{_instead(options)} "
-            "to pool only space, or other letters if the file is wrong."
+            "to pool only space, with a value for each spatial axis, or other letters if the file is wrong."
         )
     passes_over_space = options.preset and not options.dims and set(pooled) < set(volume.spatial_axes)
     if passes_over_space or "n" in letters:

@@ -88,8 +88,8 @@ def check_values(volume: Volume, options: Options) -> None:
     gives_fractions = dtype is not None and dtype.kind in "fc"
     if volume.labels and method.mixes_values and not gives_fractions and options.command != "backward":
         raise DataError(
-            f"it holds labels, and {method.name} would make up new ones. "
-            "Use mode, or give --dtype float32 for a mask's fractions."
+            f"it holds labels, by its header or a name that ends in _dseg or _mask, and {method.name} would "
+            "make up new ones. Use mode, or give --dtype float32 for a mask's fractions."
         )
 
 

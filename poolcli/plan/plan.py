@@ -34,11 +34,12 @@ class Input:
     name: str | None = None
     compression: str | None = None
     warnings: tuple[str, ...] = ()
+    is_turned: bool = False
     absolute: Path = Path()
 
     @classmethod
     def of(cls, location: Location, entry: registry.Format, source: Source) -> Input:
-        seen = source.access, source.name, source.compression, source.warnings
+        seen = source.access, source.name, source.compression, source.warnings, source.is_turned
         return cls(source.volume, location, entry, *seen, location.path.absolute())
 
     @property

@@ -45,7 +45,7 @@ def plan_base(volume: Volume, options: Options) -> Level:
 def plan_coarser(base: Volume, pooled: tuple[int, ...], options: Options) -> list[Level]:
     """Levels 1 and on. `base` is level 0 as stored."""
     given = values_by_axis(options.factor, base, pooled)
-    candidates = [axis for axis, factor in given.items() if factor > 1] if given else base.spatial_axes
+    candidates = [axis for axis, factor in given.items() if factor > 1] if given else pooled
     options = replace(options, axes=None, channel_axis=None, dims=None, spacing=None, unit=None, dtype=None)
     levels: list[Level] = []
     volume = base

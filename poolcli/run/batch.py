@@ -99,9 +99,13 @@ def _refuse_clashes(tasks: Sequence[Task]) -> None:
                 f"{task.input} is given twice, and would be written twice to {task.output}. Give it once."
             )
         if name in claimed:
+            remedy = (
+                "Give each array of a file its own run."
+                if _file(claimed[name]) == _file(task.input)
+                else "Tell them apart with --out-name, as in '{parent}_{stem}{suffix}'."
+            )
             raise UsageError(
-                f"{claimed[name]} and {task.input} would both be written to {task.output}. "
-                "Tell them apart with --out-name, as in '{parent}_{stem}{suffix}'."
+                f"{claimed[name]} and {task.input} would both be written to {task.output}. {remedy}"
             )
         claimed[name] = task.input
 

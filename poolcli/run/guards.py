@@ -12,7 +12,7 @@ from poolcli.model.units import format_bytes
 from poolcli.options import Options
 from poolcli.plan.plan import Destination, Output, Plan
 from poolcli.run.inputs import OpenInput
-from poolcli.run.journal import refuse_saved_work
+from poolcli.run.journal import read_saved, refuse_saved_work
 from poolcli.storage import disk
 from poolcli.storage.location import folders_above, identity, is_empty_folder
 from poolcli.storage.transaction import Transaction, sweep
@@ -80,7 +80,8 @@ def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | Non
     if plan.outputs:
         _refuse_open_inputs(plan.outputs[-1], opened)
         try:
-            _check_vacant(plan.outputs[-1], plan.options)
+            check(plan, opened)
+            read_saved(plan.destination, plan.options, opened)
             check_room(plan)
         except OutputError as error:
             return error

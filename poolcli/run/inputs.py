@@ -30,7 +30,9 @@ class OpenInput:
         for number, spelled in enumerate(names):
             # --dataset is for X. DZDY names its own array, if it needs to.
             location = registry.locate(spelled, None if number else options.pick)
-            yield cls(location, follow_links=options.follow_links, watched=not options.explain)
+            yield cls(
+                location, follow_links=options.follow_links, watched=options.resume or not options.explain
+            )
 
     @property
     def files(self) -> tuple[Path, ...]:

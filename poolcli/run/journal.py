@@ -21,7 +21,8 @@ import numpy as np
 
 from poolcli.errors import OutputError, TooLittleMemory, writing
 from poolcli.model.grid import chunk_batches
-from poolcli.options import TABLE, Options, flag_of
+from poolcli.model.operation import Operation
+from poolcli.options import Options
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Destination, Output, Plan, Spool, Stage
 from poolcli.run.blocks import Made
@@ -39,6 +40,7 @@ _LINE = re.compile(
     rb"(\d{1,20} (\d{1,20}( \d{1,20})?|end|again|(in|out) (many|[<>|][biufV]\d{1,2} ([0-9a-f]{2})++))"
     rb"|flushed|boot [^\0\n]+|reveal \d{1,40})\n"
 )
+_VERSION_1_DEFAULTS = {"--padding": "valid", "--power": "2.0", "--ngff": "0.5", "--device": "cpu"}
 _BUDGET_LEAST = {"memory": 1, "threads": 1, "allowance": 0, "on_cluster": 0, "spool_room": 0}
 
 
@@ -77,7 +79,7 @@ def read_saved(
     destination: Destination | None, options: Options, opened: Sequence[OpenInput]
 ) -> Saved | None:
     """The journal that this run is to carry on, if there is one. It must be for these options and inputs."""
-    if not (destination and options.resume) or options.explain:
+    if not (destination and options.resume):
         return None
     folder = resumable_folder(destination.path)
 
@@ -136,11 +138,10 @@ def _from_version_1(
     """Version 1 lists defaults and the budget among its options, and each input file with its size and time."""
     given = dict(head["options"])
     budget = {"memory": int(given.pop("--memory")), "on_cluster": bool(given.pop("--scheduler", None))}
-    defaults = {flag_of(name): str(getattr(Options, name)) for name in TABLE}
     given = {
         flag: re.sub(r"\((\d+), (\d+)\)", r"\1:\2", text)
         for flag, text in given.items()
-        if text not in ("automatic", defaults.get(flag))
+        if text not in ("automatic", _VERSION_1_DEFAULTS.get(flag))
     }
     if options.ties == "smallest":  # It was the only rule.
         given["--ties"] = options.ties
@@ -165,6 +166,20 @@ def _from_version_1(
         "planned_for": head["planned_for"] | budget,
         "inputs": is_same and _inputs(opened),
     }
+
+
+def _outdated_in_version_1(plan: Plan, stage: Stage) -> bool:
+    """Whether the stage's blocks may now come out otherwise, or lack their count of labels."""
+    given, operation = plan.inputs[0], stage.operation
+    assert given.location and given.format
+    return (
+        given.volume.fill is not None
+        or (given.volume.scaling is not None and given.format.name != "nifti")
+        or given.is_turned
+        or (given.format.name == "tiff" and given.location.pick not in (None, "0"))
+        or (plan.options.dtype is not None and isinstance(operation, Operation) and operation.narrows)
+        or stage.counts_output
+    )
 
 
 def _size_and_time(path: str) -> list[int]:
@@ -278,7 +293,7 @@ class DiskJournal(Journal):
         os.truncate(path, self._trusted_length())
         if not (saved and saved.grids == head["grids"] and self._is_ours(plan, saved)):
             if saved:
-                log.info("The saved work does not fit this run, so all blocks are done again.")
+                log.warning("The saved work for %s does not fit this run, and is done again.", self._output)
             self._clear()
         self._log = path.open("ab", buffering=0)
         self._write(f"boot {disk.boot_name()}")
@@ -330,10 +345,7 @@ class DiskJournal(Journal):
         lost = self._replay()
         void = set(range(min(lost) + 1, len(self._stages))) if lost else set()
         if saved and saved.version < VERSION:
-            # Version 1 ignored fill values and most scalings, and knew one rule for ties and no lost labels.
-            given = plan.inputs[0].volume
-            is_outdated = given.fill is not None or given.scaling is not None
-            void |= {at for at, stage in enumerate(self._stages) if is_outdated or stage.counts_output}
+            void |= {at for at, stage in enumerate(self._stages) if _outdated_in_version_1(plan, stage)}
             void |= set(range(min(void, default=len(self._stages)), len(self._stages)))
         needed: list[object] = []
         for index, stage in reversed(list(enumerate(self._stages))):
@@ -427,7 +439,7 @@ class DiskJournal(Journal):
 
     def finish(self, replaces: bool) -> None:
         with writing(self._output):
-            if self._replay():
+            if self._replay():  # It reads the log afresh, and checks each block's chunks.
                 raise OutputError(
                     self._output,
                     "some of its finished chunks were removed meanwhile. Run again to redo them.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,20 @@ def with_method(options: Options, given: Input) -> Options:
                 f"it may be a segmentation, since {sign}, but does not say so. "
                 "Give --method mode for labels, or --method avg for an image."
             )
+    if given.location and given.volume.labels and given.volume.dtype.kind == "f":
+        with reading(given.path):
+            if _has_fractions(given, options.memory):
+                raise DataError(
+                    "it is declared to hold labels, but has fractional values, as a soft mask does. "
+                    "Give --method mode for labels, or --method avg --dtype float32 for a soft mask."
+                )
     return replace(options, method=METHODS["mode" if given.volume.labels else "avg"])
+
+
+def _has_fractions(given: Input, memory: int) -> bool:
+    with given.open() as source, np.errstate(invalid="ignore"):
+        blocks = itertools.islice(spread_blocks(source, memory), _MOST_BLOCKS)
+        return any((block % 1 > 0).any() for block in blocks)
 
 
 def _sign_of_labels(given: Input, volume: Volume, memory: int) -> str | None:
@@ -172,37 +186,38 @@ class Census:
             lost = [[] for _ in plan.levels]
             for index, stage in enumerate(plan.stages):
                 if stage.counts_input:
-                    before, first = self._values[index, "in"], stage.operation
-                if stage.counts_output and stage.level is not None:
-                    after = self._values[index, "out"]
-                    assert isinstance(first, Operation) and before is not None and after is not None
-                    lost[stage.level] = _missing(
-                        before, after, first, plan.levels[stage.level].output.scaling
-                    )
+                    before, first = self._values.get((index, "in")), stage.operation
+                if stage.counts_output and stage.level is not None and before is not None:
+                    assert isinstance(first, Operation)
+                    after, kept = self._values.get((index, "out")), plan.levels[stage.level].output.scaling
+                    lost[stage.level] = _missing(before, after, first, kept)
         return lost
 
 
-def _missing(before: np.ndarray, after: np.ndarray, operation: Operation, kept: Scaling | None) -> list[Any]:
+def _missing(
+    before: np.ndarray, after: np.ndarray | None, operation: Operation, kept: Scaling | None
+) -> list[Any]:
     """The values of `before`, as the user knows them, whose stored form is not in `after`."""
     encoding, result = operation.encoding, operation.result_type
-    before, after = before[:, None], after[:, None]
+    before, after = before[:, None], np.empty((0, 1), result) if after is None else after[:, None]
     if (axis := operation.colour_axis) is not None:
         count = operation.input_shape[axis]
         before, after = (
             before.view(encoding.dtype.newbyteorder("="))[:, :count],
-            after.view(result)[:, :count],
+            after.view(result)[:, :count] if after.size else np.empty((0, count), result),
         )
     skipped = [each for each in (encoding.ignore, encoding.also_ignore) if each is not None]
     before = before[np.isfinite(before).all(axis=1) & ~np.isin(before, skipped).all(axis=1)]
     scaling = encoding.scaling or kept
     values = before.astype(float) * scaling.slope + scaling.intercept if scaling else before
     stored = values if encoding.scaling else before
-    if stored.dtype.kind == "f" or result.kind == "f":
-        with np.errstate(over="ignore"):
-            stored = stored.astype(result) if result.kind == "f" else np.rint(stored)
-    # As Python numbers, integers and floats of any type compare exactly.
-    held = set(map(tuple, after.tolist()))
-    lost = sorted(
-        value for value, row in zip(values.tolist(), stored.tolist(), strict=True) if tuple(row) not in held
-    )
-    return lost if axis is not None else [value for (value,) in lost]
+    with np.errstate(over="ignore", invalid="ignore"):
+        stored = np.rint(stored) if stored.dtype.kind == "f" and result.kind != "f" else stored
+        converted = stored.astype(result)
+    key = result if axis is None else np.dtype(f"V{result.itemsize * before.shape[1]}")
+    wanted, held = (np.ascontiguousarray(each).view(key)[:, 0] for each in (converted, after))
+    is_held = np.isin(wanted, held)
+    if result.kind != "f":
+        is_held &= (converted == stored).all(axis=1)
+    lost = values[~is_held]
+    return np.sort(lost[:, 0]).tolist() if axis is None else sorted(lost.tolist())

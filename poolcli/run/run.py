@@ -48,7 +48,7 @@ def run(
         opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
         options = labels.with_method(options, opened[0].input)
 
-        saved = read_saved(destination, options, opened)
+        saved = None if options.explain else read_saved(destination, options, opened)
         inputs = [each.input for each in opened]
         plan = make_plan(
             options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)

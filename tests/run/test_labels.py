@@ -186,3 +186,11 @@ def test_one_chunk_of_labels_is_found_in_a_vast_store():
     array = zarr.create_array("in.zarr", shape=(9000, 9000, 9000), dtype="u4", chunks=(64, 64, 64))
     array[700:710, 8000:8010, 100:110] = 17
     assert "--method" in invoke("pyramid", "--explain", "in.zarr", status=1).stderr
+
+
+def test_a_pyramid_asks_about_a_soft_mask_but_not_about_a_mask_of_floats():
+    np.save("soft_mask.npy", RANDOM.random((8, 8, 8), "f4"))
+    np.save("hard_mask.npy", RANDOM.random((8, 8, 8), "f4").round())
+    assert "soft mask" in " ".join(invoke("pyramid", "soft_mask.npy", "a.zarr", status=1).stderr.split())
+    invoke("pyramid", "--method", "avg", "--dtype", "float32", "soft_mask.npy", "a.zarr")
+    assert report("pyramid", "--levels", 2, "hard_mask.npy", "b.zarr")["method"] == "mode"

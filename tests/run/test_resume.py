@@ -11,6 +11,7 @@ import sys
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 import zarr
 
 import poolcli
@@ -396,3 +397,30 @@ def test_version_1_work_is_checked_and_finished_to_today_s_values(tmp_path):
             os.remove(run.store / lost)
         assert report(*run.arguments, "--resume")["blocks_reused"] == reused
         run.check([poolcli.pool(values, method, factor=2)])
+
+
+def test_version_1_work_on_a_tiff_that_is_now_turned_is_done_again(tmp_path):
+    values = VALUES[:16, :8, :8].astype("u1")
+    run = Run(tmp_path, ["avg", "--factor", 2, "--chunks", "2,4,4", "--memory", "400K"])
+    run.source = run.arguments[-2] = tmp_path / "in.tif"
+    tifffile.imwrite(run.source, values, photometric="minisblack", extratags=[(274, "H", 1, 3, False)])
+    run.resume("--threads", 1, fail_after=1)
+    head, status = json.loads(run.head.read_text()), run.source.stat()
+    head |= {"version": 1, "inputs": [[str(run.source.resolve()), status.st_size, status.st_mtime_ns]]}
+    head["options"]["--memory"] = "409600"
+    run.head.write_text(json.dumps(head))
+    run.log.write_text("boot another\n0 0\nflushed\n", newline="")
+    assert report(*run.arguments, "--resume")["blocks_reused"] == 0
+    run.check([halved(values[:, ::-1, ::-1])])
+
+
+def test_a_dry_run_foresees_that_saved_work_does_not_suit(stopped):
+    arguments = [*stopped.arguments, "--resume", "--explain"]
+    assert report(*arguments)["warnings"] == []
+    assert "other options" in report(*arguments, "--ceil", "--dtype", "float32")["warnings"][0]
+
+
+def test_a_mode_of_only_nan_has_no_labels_to_record(tmp_path):
+    run = Run(tmp_path, ["mode", "--factor", 2])
+    np.save(run.source, np.full((4, 4, 4), np.nan, "f4"))
+    assert report(*run.arguments, "--resume")["labels_lost"] == []

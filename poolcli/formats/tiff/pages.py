@@ -385,7 +385,8 @@ def open_pages(pages: list[Page], volume: Volume, files: Iterable[Path]) -> Sour
     first, paths = pages[0], dict.fromkeys(page.path for page in pages)
     # Decoders deliver native byte order, and only pages that need none stay as they are stored.
     stored = all(page.coding.verbatim and page.coding.dtype == first.coding.dtype for page in pages)
-    stored = stored and first.coding.bits > 1 and not 1 < first.coding.orientation <= 8
+    is_turned = 1 < first.coding.orientation <= 8
+    stored = stored and first.coding.bits > 1 and not is_turned
     step = first.coding.page_bytes
     source: Source
     if (
@@ -398,7 +399,7 @@ def open_pages(pages: list[Page], volume: Volume, files: Iterable[Path]) -> Sour
         volume = volume if stored else replace(volume, dtype=volume.dtype.newbyteorder("="))
         source = PageSource(list(singly(pages)), volume, keep_open=len(paths) == 1)
     source.files = tuple(dict.fromkeys((*files, *paths)))
-    source.compression = _LOSSLESS.get(first.coding.compression)
+    source.compression, source.is_turned = _LOSSLESS.get(first.coding.compression), is_turned
     return source
 
 

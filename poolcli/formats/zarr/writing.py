@@ -97,7 +97,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         ome["image-label"] = {"version": target.ngff, **label}
         kept |= names
     free, free_names = attributes_for(levels[0], base64_fill=zarr_format == 3)
-    fill = {"_FillValue": free.pop("_FillValue")} if "_FillValue" in free else {}
+    free.pop("_FillValue", None)
     attributes = {key: value for key, value in free.items() if key not in _RESERVED[target.ngff]}
     kept |= free_names - _RESERVED[target.ngff]
 
@@ -106,7 +106,8 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         clipped = chunking.clipped(level.shape)
         dimension_names = [axis["name"] for axis in grid["axes"]]
         # xarray and funlib look for these on the array.
-        own = fill | grid_attributes(level)
+        fill = attributes_for(level, base64_fill=zarr_format == 3)[0].get("_FillValue")
+        own = ({} if fill is None else {"_FillValue": fill}) | grid_attributes(level)
         files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, own)
         image = ImagePlan(target.ngff, ome, attributes, layouts[0] if layouts else None)
         layouts.append(
