@@ -26,7 +26,7 @@ CALLS = {
     "Array": ("pool", "arrays"),
     "Backward": ("backward", "arrays"),
     "File": ("pool", "files"),
-    "Pyramid": ("pyramid", "files"),
+    **{command.title(): (command, "files") for command in ("pyramid", "resample", "fractions", "convert")},
 }
 INTRODUCTION = """\
 # Commands
@@ -82,14 +82,15 @@ def keywords_module():
     groups = {}
     for name, option in (TABLE | {alias: TABLE[name] for alias, name in KEYWORD_ALIASES.items()}).items():
         if takers := tuple(call for call, place in CALLS.items() if option.is_for(*place)):
-            kind = "bool" if option.is_switch else option.keyword_type
-            groups.setdefault(takers, []).append(f"    {name}: {kind} | None\n")
+            groups.setdefault(takers, {})[name] = "bool" if option.is_switch else option.keyword_type
+    names = {takers: f"_{next(iter(fields)).title().replace('_', '')}" for takers, fields in groups.items()}
     classes = [
-        f"class _{''.join(takers)}(TypedDict, total=False):\n{''.join(lines)}"
-        for takers, lines in groups.items()
+        f"class {names[takers]}(TypedDict, total=False):\n"
+        + "".join(f"    {name}: {kind} | None\n" for name, kind in fields.items())
+        for takers, fields in groups.items()
     ]
     for call in CALLS:
-        bases = ", ".join(f"_{''.join(takers)}" for takers in groups if call in takers)
+        bases = ", ".join(name for takers, name in names.items() if call in takers)
         classes.append(f"class {call}Options({bases}):\n    pass\n")
     return "\n\n".join([KEYWORDS, *classes])
 

@@ -19,7 +19,17 @@ from poolcli.errors import (
 
 if TYPE_CHECKING:
     from poolcli import compat
-    from poolcli.api import Report, explain, pool, pool_backward, pool_file, pyramid
+    from poolcli.api import (
+        Report,
+        convert,
+        explain,
+        fractions,
+        pool,
+        pool_backward,
+        pool_file,
+        pyramid,
+        resample,
+    )
 
 __all__ = [
     "DataError",
@@ -33,11 +43,14 @@ __all__ = [
     "UsageError",
     "__version__",
     "compat",
+    "convert",
     "explain",
+    "fractions",
     "pool",
     "pool_backward",
     "pool_file",
     "pyramid",
+    "resample",
 ]
 
 

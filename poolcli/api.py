@@ -16,9 +16,27 @@ from poolcli.run.arrays import is_on_gpu, run_on_arrays
 from poolcli.run.run import explain_shape, run
 
 if TYPE_CHECKING:
-    from poolcli.keywords import ArrayOptions, BackwardOptions, FileOptions, PyramidOptions
+    from poolcli.keywords import (
+        ArrayOptions,
+        BackwardOptions,
+        ConvertOptions,
+        FileOptions,
+        FractionsOptions,
+        PyramidOptions,
+        ResampleOptions,
+    )
 
-__all__ = ["Report", "explain", "pool", "pool_backward", "pool_file", "pyramid"]
+__all__ = [
+    "Report",
+    "convert",
+    "explain",
+    "fractions",
+    "pool",
+    "pool_backward",
+    "pool_file",
+    "pyramid",
+    "resample",
+]
 
 PathLike = str | os.PathLike[str]
 
@@ -31,9 +49,9 @@ def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
     x : array_like
         The volume. One that is on the GPU is pooled there.
     method : str
-        "avg", "max", "min", "sum", "median", "mode", "percentile" or "lp".
+        "avg", "max", "min", "sum", "median", "mode", "nearest", "percentile" or "lp".
     **options
-        Exactly one of `kernel`, `factor` and `size`, and any others of `poolcli.keywords.ArrayOptions`, such
+        One of `kernel`, `factor`, `size` and `voxel_size`, and any others of `poolcli.keywords.ArrayOptions`, such
         as `stride`, `padding`, `axes`, `dtype`, `ignore`, `threads` and `device`.
 
     Returns
@@ -59,7 +77,7 @@ def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[Back
     dzdy : array_like
         The gradient at its output, of the shape that `pool` gives with these options.
     method : str
-        "avg", "max", "min", "sum" or "lp".
+        "avg", "max", "min", "sum", "nearest" or "lp".
     **options
         Those of the forward pass. `tie_order`, "c" or "f", says which of equal extremes comes first.
 
@@ -115,6 +133,69 @@ def pyramid(
         The dict that the command prints with --json. Its "levels" describes each level.
     """
     return _on_files("pyramid", input, output, method, {**options})
+
+
+def resample(
+    input: PathLike, output: PathLike, method: str | None = None, **options: Unpack[ResampleOptions]
+) -> Report:
+    """Bring an image or a mask to a new grid.
+
+    Parameters
+    ----------
+    input, output : str or path
+        As for `pool_file`.
+    method : str, optional
+        "avg", "mode" or "nearest". By default it is chosen as `pyramid` chooses.
+    **options
+        One of `voxel_size`, `factor`, `size` and `like`, and the others of `poolcli.keywords.ResampleOptions`.
+
+    Returns
+    -------
+    Report
+        The dict that the command prints with --json.
+    """
+    return _on_files("resample", input, output, method, {**options})
+
+
+def fractions(input: Any, output: PathLike | None = None, **options: Unpack[FractionsOptions]) -> Any:
+    """Each label's share of each output voxel, as float32 channels on a last axis.
+
+    Parameters
+    ----------
+    input : str, path or array_like
+        A file or an array of labels.
+    output : str or path, optional
+        Needed for a file.
+    **options
+        A grid as for `resample`, `values` for the labels (by default all but 0, ascending), and the others of
+        `poolcli.keywords.FractionsOptions`.
+
+    Returns
+    -------
+    Report or ndarray
+        For a file, the dict that the command prints with --json, whose "values" lists the labels.
+    """
+    if output is None:
+        return _on_arrays("fractions", [input], None, {**options})
+    return _on_files("fractions", input, output, None, {**options})
+
+
+def convert(input: PathLike, output: PathLike, **options: Unpack[ConvertOptions]) -> Report:
+    """Change only a file's format, type, compression or region.
+
+    Parameters
+    ----------
+    input, output : str or path
+        As for `pool_file`.
+    **options
+        `region`, `dtype`, `compress`, and the others of `poolcli.keywords.ConvertOptions`.
+
+    Returns
+    -------
+    Report
+        The dict that the command prints with --json.
+    """
+    return _on_files("convert", input, output, None, {**options})
 
 
 def explain(
@@ -189,7 +270,7 @@ def _on_files(
     return report
 
 
-def _on_arrays(command: Command, arrays: list[Any], method: str, given: dict[str, Any]) -> Any:
+def _on_arrays(command: Command, arrays: list[Any], method: str | None, given: dict[str, Any]) -> Any:
     with _in_keywords():
         if any(map(is_on_gpu, arrays)):
             from poolcli.run import device_arrays

@@ -10,48 +10,70 @@ from typing import TypedDict
 from numpy.typing import DTypeLike
 
 
-class _ArrayBackwardFile(TypedDict, total=False):
+class _Power(TypedDict, total=False):
     power: float | None
     preset: str | None
     kernel: int | str | Sequence[int] | Mapping[str, int] | None
-    size: int | str | Sequence[int] | Mapping[str, int] | None
     stride: int | str | Sequence[int] | Mapping[str, int] | None
     padding: int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]] | None
     dilation: int | str | Sequence[int] | Mapping[str, int] | None
-    ceil: bool | None
     count_pad: bool | None
     pad: int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]] | None
 
 
-class _ArrayFile(TypedDict, total=False):
+class _Percent(TypedDict, total=False):
     percent: float | Fraction | str | None
 
 
-class _ArrayFilePyramid(TypedDict, total=False):
+class _Ties(TypedDict, total=False):
     ties: str | None
 
 
-class _ArrayBackwardFilePyramid(TypedDict, total=False):
+class _TieOrder(TypedDict, total=False):
     tie_order: str | None
-    factor: int | str | Sequence[int] | Mapping[str, int] | None
+    filter: str | None
+
+
+class _Weights(TypedDict, total=False):
+    weights: str | None
+    voxel_size: float | str | Sequence[float | str] | Mapping[str, float | str] | None
+    size: int | str | Sequence[int] | Mapping[str, int] | None
+    fill: float | Fraction | str | None
+    ceil: bool | None
+
+
+class _Values(TypedDict, total=False):
+    values: float | str | Sequence[float] | None
+
+
+class _Factor(TypedDict, total=False):
+    factor: float | Fraction | str | Sequence[float | Fraction] | Mapping[str, float | Fraction] | None
+    nan: str | None
+    ignore: float | Fraction | str | None
+
+
+class _Like(TypedDict, total=False):
+    like: str | os.PathLike[str] | None
+
+
+class _Levels(TypedDict, total=False):
+    levels: int | None
+
+
+class _Axes(TypedDict, total=False):
     axes: str | None
     channel_axis: int | str | None
     dims: int | None
     spacing: float | str | Sequence[float] | Mapping[str, float] | None
+    region: str | Sequence[int | slice] | Mapping[str, int | slice | str] | None
     unit: str | None
     dtype: DTypeLike | None
-    nan: str | None
-    ignore: float | Fraction | str | None
     memory: int | str | None
     threads: int | None
     device: str | None
 
 
-class _Pyramid(TypedDict, total=False):
-    levels: int | None
-
-
-class _FilePyramid(TypedDict, total=False):
+class _Dataset(TypedDict, total=False):
     dataset: str | None
     series: int | str | None
     follow_links: bool | None
@@ -67,17 +89,29 @@ class _FilePyramid(TypedDict, total=False):
     preview: str | os.PathLike[str] | None
 
 
-class ArrayOptions(_ArrayBackwardFile, _ArrayFile, _ArrayFilePyramid, _ArrayBackwardFilePyramid):
+class ArrayOptions(_Power, _Percent, _Ties, _TieOrder, _Weights, _Factor, _Axes):
     pass
 
 
-class BackwardOptions(_ArrayBackwardFile, _ArrayBackwardFilePyramid):
+class BackwardOptions(_Power, _TieOrder, _Weights, _Factor, _Axes):
     pass
 
 
-class FileOptions(_ArrayBackwardFile, _ArrayFile, _ArrayFilePyramid, _ArrayBackwardFilePyramid, _FilePyramid):
+class FileOptions(_Power, _Percent, _Ties, _TieOrder, _Weights, _Factor, _Like, _Axes, _Dataset):
     pass
 
 
-class PyramidOptions(_ArrayFilePyramid, _ArrayBackwardFilePyramid, _Pyramid, _FilePyramid):
+class PyramidOptions(_Ties, _TieOrder, _Factor, _Levels, _Axes, _Dataset):
+    pass
+
+
+class ResampleOptions(_Ties, _TieOrder, _Weights, _Factor, _Like, _Axes, _Dataset):
+    pass
+
+
+class FractionsOptions(_Weights, _Values, _Factor, _Like, _Axes, _Dataset):
+    pass
+
+
+class ConvertOptions(_Axes, _Dataset):
     pass

@@ -17,24 +17,29 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from poolcli.errors import ArgumentError, UsageError
 from poolcli.model import arguments
-from poolcli.model.arguments import PerAxis
-from poolcli.model.methods import METHODS, Method
+from poolcli.model.arguments import Length, PerAxis, Span
+from poolcli.model.methods import FRACTIONS, METHODS, Method
 from poolcli.model.units import LENGTH_UNITS
 
 if TYPE_CHECKING:
     import numpy as np
 
-Command = Literal["pool", "backward", "pyramid", "info"]
+    from poolcli.model.volume import Volume
+
+Command = Literal["pool", "resample", "fractions", "convert", "backward", "pyramid", "info"]
 Caller = Literal["shell", "files", "arrays"]
 """The command line, a Python function on files, or one on arrays. Each takes fewer options than the last."""
 
 _CALLERS = ("shell", "files", "arrays")
 _WINDOWED: tuple[Command, ...] = ("pool", "backward")
-_BATCHED: tuple[Command, ...] = ("pool", "pyramid")
-_WRITING: tuple[Command, ...] = ("pool", "backward", "pyramid")
+_GRIDDED: tuple[Command, ...] = (*_WINDOWED, "resample", "fractions")
+_POOLING: tuple[Command, ...] = (*_GRIDDED, "pyramid")
+_BATCHED: tuple[Command, ...] = ("pool", "resample", "fractions", "convert", "pyramid")
+_WRITING: tuple[Command, ...] = (*_BATCHED, "backward")
 _ALL: tuple[Command, ...] = (*_WRITING, "info")
 _DEVICES = ("cpu", "cuda")
 _COUNTS = "int | str | Sequence[int] | Mapping[str, int]"
+_NUMBERS = "float | Fraction | str | Sequence[float | Fraction] | Mapping[str, float | Fraction]"
 _PATH = "str | os.PathLike[str]"
 
 
@@ -110,7 +115,9 @@ class Options:
 
     command: Command
     method: Method | None
-    """None leaves the choice to the data."""
+    """None leaves the choice to the data. A conversion has none."""
+    like_volume: Volume | None = None
+    """What the file of --like holds, once that is open."""
 
     power: float = _option(
         "Method",
@@ -136,7 +143,7 @@ class Options:
         "For mode: of tied values, take the first in the window (default) or the smallest.",
         choices=("first", "smallest"),
         default="first",
-        commands=_BATCHED,
+        commands=("pool", "resample", "pyramid"),
         serves=lambda method: method.votes,
     )
     tie_order: str = _option(
@@ -144,15 +151,70 @@ class Options:
         "For mode and gradients: the first of equals is that in C (default) or Fortran order.",
         choices=("c", "f"),
         default="c",
+        commands=(*_WINDOWED, "resample", "pyramid"),
+    )
+    weights: str = _option(
+        "Method",
+        "Where a window holds part of a voxel: weigh it by that overlap (default), or as a whole one, as PyTorch does.",
+        choices=("overlap", "equal"),
+        default="overlap",
+        commands=_GRIDDED,
+    )
+    filter: Literal["gaussian", "lanczos"] | None = _option(
+        "Method",
+        "For avg: a filter in place of the box, against aliasing.",
+        choices=("gaussian", "lanczos"),
+        commands=(*_WINDOWED, "resample", "pyramid"),
+        serves=lambda method: method.filters,
+    )
+    values: PerAxis[Fraction | float] | None = _option(
+        "Method",
+        "The labels, one for each channel. Default: all but 0, ascending, up to 256.",
+        arguments.parse_labels,
+        metavar="V...",
+        keyword_type="float | str | Sequence[float]",
+        commands=("fractions",),
     )
     preset: str | None = _option(
         "Method", "Take a framework's axes and defaults.", choices=tuple(PRESETS), commands=_WINDOWED
     )
 
-    factor: PerAxis[int] | None = _counts(
+    factor: PerAxis[int | Fraction] | None = _option(
         "Window",
-        "Downsample by this much: short for --kernel F --stride F --ceil. "
+        "Downsample by this much, which may be any number over 0. A whole one is --kernel F --stride F --ceil. "
         "A pyramid by default halves the finest spatial axes at each level.",
+        arguments.parse_factors,
+        metavar="F...",
+        keyword_type=_NUMBERS,
+        commands=_POOLING,
+    )
+    voxel_size: PerAxis[Length] | None = _option(
+        "Window",
+        "The output's voxel size, in the file's unit or with one, as in 2mm. "
+        "With --size, it crops or pads round the middle.",
+        arguments.parse_voxel_sizes,
+        metavar="SIZE...",
+        keyword_type="float | str | Sequence[float | str] | Mapping[str, float | str]",
+        commands=_GRIDDED,
+    )
+    size: PerAxis[int] | None = _counts("Window", "The output's size, in voxels.", commands=_GRIDDED)
+    like: str | None = _option(
+        "Window",
+        "Take this file's grid: its spatial shape, axis order and geometry.",
+        arguments.parse_path,
+        metavar="FILE",
+        keyword_type=_PATH,
+        commands=_GRIDDED,
+        last_caller="files",
+    )
+    fill: Fraction | float = _option(
+        "Window",
+        "The value of output voxels that touch no input. Default: 0.",
+        arguments.exact_number,
+        default=Fraction(0),
+        metavar="V",
+        keyword_type="float | Fraction | str",
+        commands=_GRIDDED,
     )
     kernel: PerAxis[int] | None = _counts(
         "Window",
@@ -160,7 +222,6 @@ class Options:
         aliases=("-k",),
         commands=_WINDOWED,
     )
-    size: PerAxis[int] | None = _counts("Window", "Output size; the windows adapt to it.", commands=_WINDOWED)
     stride: PerAxis[int] | None = _counts(
         "Window", "Step between windows. Default: 1.", aliases=("-s",), commands=_WINDOWED
     )
@@ -177,7 +238,7 @@ class Options:
     dilation: PerAxis[int] | None = _counts(
         "Window", "Step between a window's elements. Default: 1.", commands=_WINDOWED
     )
-    ceil: bool = _option("Window", "Keep a last, partial window.", aliases=("--no-ceil",), commands=_WINDOWED)
+    ceil: bool = _option("Window", "Keep a last, partial window.", aliases=("--no-ceil",), commands=_GRIDDED)
     count_pad: bool = _option(
         "Window", "For avg: count padding as zeros.", aliases=("--no-count-pad",), commands=_WINDOWED
     )
@@ -213,10 +274,17 @@ class Options:
     """Also set by the length of a list."""
     spacing: PerAxis[float] | None = _option(
         "Axes",
-        "State or correct the input's voxel size.",
+        "State or correct the input's voxel size. To change it, use --voxel-size.",
         arguments.parse_lengths,
         metavar="SIZE...",
         keyword_type="float | str | Sequence[float] | Mapping[str, float]",
+    )
+    region: PerAxis[Span] | None = _option(
+        "Axes",
+        "Take this part of the input first, as in z=10:50,c=0: indices, or slices without a step.",
+        arguments.parse_region,
+        metavar="SLICE...",
+        keyword_type="str | Sequence[int | slice] | Mapping[str, int | slice | str]",
     )
     unit: str | None = _option(
         "Axes", f"Of the voxel size: {', '.join(LENGTH_UNITS)}.", arguments.parse_unit, metavar="UNIT"
@@ -234,6 +302,7 @@ class Options:
         "Let a NaN win its window (default), or skip it.",
         choices=("propagate", "omit"),
         default="propagate",
+        commands=_POOLING,
     )
     ignore: Fraction | float | None = _option(
         "Values",
@@ -241,6 +310,7 @@ class Options:
         arguments.exact_number,
         metavar="V",
         keyword_type="float | Fraction | str",
+        commands=_POOLING,
     )
 
     dataset: str | None = _setting(
@@ -350,9 +420,23 @@ class Options:
     debug: bool = _setting("Reports", "Show a traceback on failure.", None, "shell", commands=_ALL)
 
     @property
-    def sizes(self) -> PerAxis[int]:
-        """The kernel, factor or size. For a pyramid with none, its axes are those that --factor 2 pools."""
-        return self.kernel or self.size or self.factor or PerAxis("--factor", (2,))
+    def sizes(self) -> PerAxis[Any]:
+        """The option that says which axes are pooled. With none, they are those that --factor 2 pools."""
+        return (
+            self.kernel
+            or self.voxel_size
+            or self.size
+            or self.factor
+            or PerAxis("--like" if self.like else "--factor", (2,))
+        )
+
+    @property
+    def slides(self) -> bool:
+        """Whether the windows are a kernel at a stride, as they also are for a whole factor."""
+        return bool(
+            self.kernel
+            or (self.factor and not self.filter and all(each % 1 == 0 for each in self.factor.values))
+        )
 
     @property
     def stride_is_kernel(self) -> bool:
@@ -394,6 +478,8 @@ def flag_of(name: str) -> str:
 def methods_of(command: Command) -> list[str]:
     if command == "backward":
         return [name for name, method in METHODS.items() if method.gradient]
+    if command == "resample":
+        return [name for name, method in METHODS.items() if method.footprint != "touch" and not method.grows]
     if command == "pyramid":
         return [
             name for name, method in METHODS.items() if not (method.grows or method.parameter == "percent")
@@ -403,9 +489,9 @@ def methods_of(command: Command) -> list[str]:
 
 def parse_options(command: Command, method: str | None, given: Mapping[str, Any], caller: Caller) -> Options:
     """A value of None is the default, except that it says there is no channel axis."""
-    record = None
+    record = FRACTIONS if command == "fractions" else None
     if method is not None or command in _WINDOWED:
-        offered = methods_of(command) if command == "pyramid" else METHODS
+        offered = METHODS if command in _WINDOWED else methods_of(command)
         record = METHODS[arguments.choice(method, offered, "--method")]
     values: dict[str, Any] = {}
     for keyword, value in given.items():
@@ -435,13 +521,18 @@ def _parsed(option: Option, value: Any, flag: str) -> Any:
 
 def _with_defaults(command: Command, method: Method | None, values: dict[str, Any]) -> dict[str, Any]:
     """Add the defaults that depend on other options."""
-    if command in _WINDOWED and len(values.keys() & {"kernel", "factor", "size"}) != 1:
-        raise UsageError(
-            "Give exactly one of --kernel, --factor and --size. To halve a volume, use --factor 2."
-        )
-    defaults: dict[str, Any] = {"ceil": not values.keys() & {"kernel", "size"}}
+    forms = values.keys() & {"kernel", "factor", "voxel_size", "size", "like"}
+    if command in _GRIDDED and len(forms) != 1 and forms != {"voxel_size", "size"}:
+        advice = "To halve a volume, use --factor 2."
+        if "spacing" in values and not forms:
+            advice = "--spacing only states the input's voxel size; to change it, use --voxel-size."
+        offered = "--kernel, " * (command in _WINDOWED) + "--factor, --voxel-size, --size and --like"
+        raise UsageError(f"Give exactly one of {offered}; only --voxel-size and --size go together. {advice}")
+    defaults: dict[str, Any] = {"ceil": not forms & {"kernel", "size", "like"}}
     if method and "preset" in values:
-        defaults |= PRESETS[values["preset"]].defaults(method)
+        defaults |= {"weights": "overlap" if "filter" in values else "equal"} | PRESETS[
+            values["preset"]
+        ].defaults(method)
     if "device" not in values and (device := os.environ.get("POOLCLI_DEVICE")):
         defaults["device"] = arguments.choice(device, _DEVICES, "POOLCLI_DEVICE")
     values = defaults | values
@@ -449,11 +540,15 @@ def _with_defaults(command: Command, method: Method | None, values: dict[str, An
         values["count_pad"] = False
     if isinstance(ignore := values.get("ignore"), float) and math.isnan(ignore):
         values |= {"ignore": None, "nan": "omit"}
-    lists = [values[name] for name in ("kernel", "factor", "size", "stride", "dilation") if name in values]
+    lists = [
+        values[name]
+        for name in ("kernel", "factor", "voxel_size", "size", "stride", "dilation")
+        if name in values
+    ]
     return values | {"dims": _dims(values.get("dims"), lists)} if lists else values
 
 
-def _dims(dims: int | None, lists: list[PerAxis[int]]) -> int | None:
+def _dims(dims: int | None, lists: list[PerAxis[Any]]) -> int | None:
     counts = {given.option: len(given.values) for given in lists if not given.is_single and not given.letters}
     if lists[0].letters:
         if counts:
@@ -477,6 +572,12 @@ def _check(options: Options) -> None:
         raise UsageError(
             f"{options.sizes.option} takes no --stride, --padding or --dilation. Use --kernel with those."
         )
+    if options.filter and (options.kernel or options.weights == "equal"):
+        raise UsageError(
+            "--filter has its own weights and width, so it goes with neither --kernel nor --weights equal."
+        )
+    if options.command == "pyramid" and options.factor and any(each % 1 for each in options.factor.values):
+        raise UsageError("A pyramid's --factor takes whole numbers. For another step, use resample first.")
     if options.axes and options.channel_axis is not None:
         raise UsageError("--axes and --channel-axis both say which axes to pool; give one of them.")
     if options.dataset is not None and options.series is not None:

@@ -13,8 +13,9 @@ from PIL import Image, ImageDraw, ImageFont
 from poolcli.errors import reading, writing
 from poolcli.formats import registry
 from poolcli.formats.base import Layout, Source
+from poolcli.formats.fitting import move_axes
 from poolcli.formats.sampling import read_samples
-from poolcli.model.volume import Volume
+from poolcli.model.volume import Volume, whole
 from poolcli.plan.plan import Plan
 from poolcli.storage.transaction import Transaction
 
@@ -44,11 +45,16 @@ class _Side(NamedTuple):
 
 
 def write_preview(plan: Plan, path: Path) -> None:
-    volume, pooled, output = plan.levels[0].input, plan.levels[-1].output, plan.outputs[-1]
+    last, output = plan.levels[-1], plan.outputs[-1]
+    volume, pooled = plan.levels[0].input, last.output
+    if last.output_axes:
+        places = tuple(map(last.output_axes.index, range(pooled.ndim)))
+        pooled = move_axes(pooled, places, "".join(pooled.axes[axis] for axis in places), fortran=False)
     views, steps, memory = _views(volume), _steps(volume), plan.options.memory
-    assert plan.options.method
-    made = plan.options.method.name + f", level {len(plan.levels) - 1}" * (plan.options.command == "pyramid")
-    middle = [length // 2 for length in volume.shape]
+    made = plan.options.method.name if plan.options.method else "output"
+    made += f", level {len(plan.levels) - 1}" * (plan.options.command == "pyramid")
+    spans = plan.levels[0].region or whole(volume.storage_shape)
+    middle = [(span.start + span.stop) // 2 for _, span in sorted(zip(volume.order, spans, strict=True))]
     given = _Side(f"input: {plan.inputs[0].path.name}", volume, steps, middle)
     sides = (given, _resampled(given, f"{made}: {output.path.name}", pooled))
     drawn = {axis for view in views for axis in (view.across, view.down) if axis is not None}
@@ -56,10 +62,10 @@ def write_preview(plan: Plan, path: Path) -> None:
     with reading(plan.inputs[0].path), plan.inputs[0].open() as source:
         before = _slices(source, source.volume.order, sides[0], views, longest, memory)
     with reading(output.path), _reopen(plan) as source:
-        after = _slices(source, _stored_axes(output.layout, source.volume), sides[1], views, longest, memory)
-    are_labels = (
-        not volume.colour and pooled.dtype.kind in "iu" and (pooled.labels or plan.options.method.votes)
-    )
+        stored_axes = last.input_axes(_stored_axes(output.layout, source.volume))
+        after = _slices(source, stored_axes, sides[1], views, longest, memory)
+    votes = plan.options.method and plan.options.method.votes
+    are_labels = not volume.colour and last.output.dtype.kind in "iu" and bool(last.output.labels or votes)
     picture = _compose(sides, views, (before, after), are_labels)
     with writing(path), Transaction(path, [path.name]) as transaction:
         picture.save(transaction.pending, "PNG")
@@ -69,12 +75,13 @@ def write_preview(plan: Plan, path: Path) -> None:
 def _resampled(given: _Side, title: str, pooled: Volume) -> _Side:
     """The output, cut where the input is."""
     steps, middle = [], []
-    for axis, length in enumerate(pooled.shape):
+    for axis, length in enumerate(pooled.shape[: given.volume.ndim]):
         old, new = (each.geometry.placements[axis].index_map for each in (given.volume, pooled))
-        steps.append(given.steps[axis] * new.step / old.step)
+        steps.append(abs(given.steps[axis] * new.step / old.step))
         nearest = round((old.step * given.middle[axis] + old.shift - new.shift) / new.step)
         middle.append(min(max(nearest, 0), length - 1))
-    return _Side(title, pooled, steps, middle)
+    added = pooled.ndim - given.volume.ndim
+    return _Side(title, pooled, steps + [1] * added, middle + [0] * added)
 
 
 def _reopen(plan: Plan) -> Source:

@@ -13,11 +13,25 @@ from poolcli.model.volume import SPATIAL, Volume
 from poolcli.model.window import Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import assume_letters
+from poolcli.plan.grids import AxisGrid, as_number
 from poolcli.plan.plan import Destination, Input, Level, Plan
 
 NO_STRIDE_NOTE = "--kernel with no --stride moves one voxel at a time and does not downsample; --factor does."
 _KEYS = (
-    *("method", "kernel", "stride", "dilation", "padding", "pooled_axes", "dropped", "input", "output"),
+    *(
+        "method",
+        "kernel",
+        "stride",
+        "dilation",
+        "padding",
+        "step",
+        "start",
+        "pooled_axes",
+        "dropped",
+        "region",
+        "input",
+        "output",
+    ),
     *("memory_bytes", "device", "metadata_dropped", "labels_lost", "blocks_reused", "warnings", "status"),
 )
 _MOST_NAMED = 10
@@ -112,11 +126,16 @@ def make_report(
     report["blocks_reused"] = blocks_reused if options.resume else None
     if options.command == "backward":
         report["dzdy"] = _describe_file(plan.inputs[1].volume, plan.inputs[1])
+    if first.region:
+        spans = (first.region[first.input.order.index(axis)] for axis in range(first.input.ndim))
+        report["region"] = [[span.start, span.stop] for span in spans]
+    if options.values:
+        report["values"] = [*map(as_number, options.values.values)]
     if options.command == "pyramid":
         report["levels"] = [
             _level_fields(plan, at) | {"labels_lost": lost} for at, lost in enumerate(labels_lost)
         ]
-    else:
+    elif options.command != "convert":
         report.update(_window_fields(first, options), labels_lost=labels_lost[0])
         report.formulas = [
             AxisFormula(first.input.axes[axis], _formula(first, axis, options), dropped)
@@ -124,6 +143,7 @@ def make_report(
         ]
     if options.command == "pool" and options.stride is None and not options.stride_is_kernel:
         report.remarks = [NO_STRIDE_NOTE]
+    report.remarks = [*report.remarks, *_overridden_sizes(plan)]
     warnings = _warnings(plan, report["metadata_dropped"], labels_lost, refusal)
     report["warnings"] = [*dict.fromkeys(warnings), *report.remarks]
     return report
@@ -176,6 +196,24 @@ def _invented_sizes(volume: Volume) -> Iterator[str]:
         )
 
 
+def _overridden_sizes(plan: Plan) -> Iterator[str]:
+    given, stated = plan.inputs[0].volume, plan.levels[0].input
+    own = (
+        given.geometry.in_unit(stated.geometry.unit or "", stated.spatial_axes)
+        if stated.geometry.unit
+        else given.geometry
+    )
+    changed = [
+        f"{stated.axes[axis]}={given.geometry.placements[axis].spacing:.6g}"
+        for axis in stated.spatial_axes
+        if (old := own.placements[axis].spacing)
+        and not math.isclose(old, stated.geometry.placements[axis].step, rel_tol=1e-6)
+    ]
+    if plan.options.spacing and changed:
+        sizes = " ".join(filter(None, [", ".join(changed), given.geometry.unit]))
+        yield f"--spacing overrides the file's own voxel size, {sizes}. To resample to a size, use --voxel-size."
+
+
 def _level_fields(plan: Plan, number: int) -> dict[str, Any]:
     described = describe_volume(plan.stored(number))
     factors = [int(window.pace) for window in plan.levels[number].windows]
@@ -185,8 +223,14 @@ def _level_fields(plan: Plan, number: int) -> dict[str, Any]:
 
 
 def _window_fields(level: Level, options: Options) -> dict[str, Any]:
-    if options.size:
-        return {"pooled_axes": list(level.pooled), "dropped": [0] * len(level.pooled)}
+    if level.grids:
+        grids = [level.grids[axis] for axis in level.pooled]
+        return {
+            "step": [float(-grid.step if grid.flipped else grid.step) for grid in grids],
+            "start": [float(grid.start + grid.step * grid.count * grid.flipped) for grid in grids],
+            "pooled_axes": list(level.pooled),
+            "dropped": [grid.dropped for grid in grids],
+        }
     windows = [window for axis in level.pooled if isinstance(window := level.windows[axis], Sliding)]
     return {
         "kernel": [window.kernel for window in windows],
@@ -200,9 +244,9 @@ def _window_fields(level: Level, options: Options) -> dict[str, Any]:
 
 def _formula(level: Level, axis: int, options: Options) -> str:
     window = level.windows[axis]
+    if axis in level.grids or not isinstance(window, Sliding):
+        return _grid_formula(level.grids[axis], options)
     length, count = window.length, window.count
-    if options.size or not isinstance(window, Sliding):
-        return f"window i spans floor(i * {length} / {count}) to ceil((i + 1) * {length} / {count}), giving {count}"
     if options.padding in ("same", "same-lower"):
         return f"ceil({length} / {window.stride}) = {count}, with padding {window.low} and {window.high}"
     extent = f"({window.dilation} * ({window.kernel} - 1) + 1)" if window.dilation > 1 else window.kernel
@@ -211,3 +255,14 @@ def _formula(level: Level, axis: int, options: Options) -> str:
     if options.ceil and -((window.extent - length - window.low - window.high) // window.stride) + 1 > count:
         return f"{formula} = {count + 1}, less a last window with no voxel in it = {count}"
     return f"{formula} = {count}"
+
+
+def _grid_formula(grid: AxisGrid, options: Options) -> str:
+    step, start = f"{float(grid.step):.6g}", f"{float(grid.start):.6g}"
+    if options.like or options.kernel:
+        return f"{grid.count} steps of {step} from {start}" + ", reversed" * grid.flipped
+    if not options.size:
+        return f"{'ceil' if options.ceil else 'floor'}({grid.length} / {step}) = {grid.count}"
+    if options.voxel_size:
+        return f"{grid.count} steps of {step} from ({grid.length} - {grid.count} * {step}) / 2 = {start}"
+    return f"{grid.count} steps of {grid.length} / {grid.count} = {step}"

@@ -163,3 +163,89 @@ def fast_pool(x, windows, method):
         return result / counts
     whole, rest = np.divmod(result, counts)
     return whole + ((2 * rest > counts) | ((2 * rest == counts) & (whole % 2 == 1)))
+
+
+def grid_matrix(length, count, start, step, method, *, filter=None, weights="overlap"):
+    """One axis as a dense matrix of weights, with a row for each output. A row of zeros touches no input."""
+    matrix, half = np.zeros((count, length), object), Fraction(1, 2)
+    start, step = Fraction(start), Fraction(step)
+    reach, keeps_grid = max(step, 1), step == 1 and start.denominator == 1
+    for output, voxel in np.ndindex(count, length):
+        centre = start + (output + half) * step
+
+        def overlap(width, centre=centre, voxel=voxel):
+            return max(min(voxel + 1, centre + width / 2) - max(voxel, centre - width / 2), 0)
+
+        distance = abs(voxel + half - min(max(centre, half), length - half)) / reach
+        if not -step / 2 < centre < length + step / 2:
+            weight = 0
+        elif method == "nearest" or (method == "mode" and step <= 1 and weights != "equal"):
+            weight = int(voxel == min(max(math.ceil(centre) - 1, 0), length - 1))
+        elif filter == "gaussian" and not keeps_grid:
+            weight = Fraction(math.exp(-2 * distance**2)) * (distance <= Fraction(3, 2))
+        elif filter == "lanczos" and not keeps_grid:
+            is_lobe = distance < 3 and (distance == 0 or distance.denominator > 1)
+            weight = Fraction(np.sinc(float(distance)) * np.sinc(float(distance / 3))) * is_lobe
+        elif weights == "equal" or method not in ("avg", "sum", "mode", "fractions"):
+            weight = int(overlap(step) > 0)
+        else:
+            weight = overlap(Fraction(reach) if method == "avg" else step)
+        matrix[output, voxel] = weight
+    return matrix
+
+
+def _weighed_windows(x, matrices, nan, ignore):
+    """Per output: its index, its (index, weight) pairs that count, and whether it met `ignore`; None if it has none."""
+    for output in np.ndindex(*map(len, matrices)):
+        rows = [matrix[at] for matrix, at in zip(matrices, output, strict=True)]
+        indices = list(itertools.product(*map(np.flatnonzero, rows)))
+        kept = [at for at in indices if x[at].item() != ignore and (nan != "omit" or x[at] == x[at])]
+        weights = [math.prod(row[each] for row, each in zip(rows, at, strict=True)) for at in kept]
+        met_ignored = any(x[at].item() == ignore for at in indices) if indices else None
+        yield output, list(zip(kept, weights, strict=True)), met_ignored
+
+
+def resample(
+    x, matrices, method, *, nan="propagate", ignore=None, fill=0, ties="first", tie_order="c", **parameters
+):
+    """As `pool`, for any grid."""
+    exact, magnitudes = (np.zeros(list(map(len, matrices)), object) for _ in range(2))
+    for output, kept, met_ignored in _weighed_windows(x, matrices, nan, ignore):
+        kept.sort(key=lambda pair: pair[0][:: 1 if tie_order == "c" else -1])
+        values, weights = [x[at].item() for at, _ in kept], [weight for _, weight in kept]
+        divisor = sum(weights) if method == "avg" else 1
+        if not kept:
+            exact[output] = fill if met_ignored is None else ignore if met_ignored else math.nan
+        elif method not in ("avg", "sum", "mode") or any(value != value for value in values):
+            reduction = "max" if method == "nearest" else method
+            exact[output], magnitudes[output] = _reduce(
+                reduction, values, 0, False, parameters.get("power", 2), parameters.get("percent"), ties
+            )
+        elif method == "mode":
+            totals = Counter()
+            for value, weight in zip(values, weights, strict=True):
+                totals[value] += weight
+            tied = [value for value in totals if totals[value] >= max(totals.values()) - 1e-9]
+            exact[output] = tied[0] if ties == "first" else min(tied)
+        elif not all(map(math.isfinite, values)):
+            exact[output] = sum(
+                value * float(weight / divisor)
+                for value, weight in zip(values, weights, strict=True)
+                if math.isinf(value)
+            )
+        else:
+            terms = [
+                Fraction(value) * weight / divisor for value, weight in zip(values, weights, strict=True)
+            ]
+            exact[output], magnitudes[output] = sum(terms), sum(map(abs, terms))
+    return exact, magnitudes
+
+
+def resample_backward(x, dzdy, matrices, method, *, nan="propagate", ignore=None):
+    """The transpose of a weighted mean or sum."""
+    dzdx = np.zeros(x.shape)
+    for output, kept, _ in _weighed_windows(x, matrices, nan, ignore):
+        divisor = sum(weight for _, weight in kept) if method == "avg" else 1
+        for at, weight in kept:
+            dzdx[at] += float(dzdy[output]) * float(weight / divisor)
+    return dzdx

@@ -13,6 +13,7 @@ from poolcli.model.methods import METHODS, Method
 from poolcli.options import TABLE, Command, Option, flag_of, methods_of
 
 _PATHS = "INPUT OUTPUT | INPUT... --out-dir DIR"
+_BY_THE_DATA = "mode for declared labels, avg for what looks like an image"
 _PATH_METAVARS = ("DIR", "FILE", "FILE.png")
 
 
@@ -25,7 +26,8 @@ poolcli = SuggestingGroup(
     help="Pool and downsample volumes of any size: exact values, right geometry, bounded memory.\n\n"
     "It reads and writes NIfTI, TIFF, HDF5, .npy, OME-Zarr, MRC, NRRD, MGH and MATLAB files.",
     epilog=_examples(
-        "poolcli avg --factor 2 in.nii.gz half.nii.gz",
+        "poolcli avg --voxel-size 2 t1.nii.gz t1_2mm.nii.gz",
+        "poolcli mode --like t1_2mm.nii.gz atlas.nii.gz atlas_2mm.nii.gz",
         "poolcli avg --kernel 3 2 2 --stride 2 in.nii out.nii",
         "poolcli mode --factor z=1,y=2,x=2 labels.tif small.tif",
         "poolcli max --factor 2 scans/*.nii.gz --out-dir half",
@@ -102,6 +104,7 @@ for _method in METHODS.values():
         "pool",
         _PATHS,
         f"{_own}--factor 2 in.nii.gz out.nii.gz",
+        f"{_own}--voxel-size 2mm in.nii.gz out.nii.gz",
         f"{_own}--kernel 3 2 2 --stride 2 --padding same in.h5:/raw out.h5",
         f"{_own}--factor z=1,y=4,x=4 stacks/*.tif --out-dir small",
         f"{_own}--kernel 3 2 2 --stride 2 1 2 --explain --shape 20 50 44 31 16",
@@ -115,6 +118,30 @@ _add(
     "--method avg --kernel 3 2 2 --stride 2 in.nii out.nii",
     "--preset matconvnet --kernel 3 --stride 2 --pad 0 1 0 1 x.mat y.mat",
     default_method="max",
+)
+_add(
+    "resample",
+    "Bring images and masks to a new grid: mode for declared labels, avg for images.",
+    "resample",
+    _PATHS,
+    "--voxel-size 2mm t1.nii.gz t1_2mm.nii.gz",
+    "--voxel-size 2mm --size 96 scans/*.nii.gz --out-dir train",
+    default_method=_BY_THE_DATA,
+)
+_add(
+    "fractions",
+    "Each label's share of each output voxel, as channels.",
+    "fractions",
+    _PATHS,
+    "--like bold.nii.gz --values 1,2,3 tissue_dseg.nii.gz tissue_probseg.nii.gz",
+)
+_add(
+    "convert",
+    "Change only the format, type, compression or region.",
+    "convert",
+    _PATHS,
+    "stack.ome.tif stack.ome.zarr",
+    "--region z=100:200,c=0 --compress zstd scan.h5:/raw part.tif",
 )
 _add(
     "backward",
@@ -132,7 +159,7 @@ _add(
     "stack.tif stack.ome.zarr",
     "--method mode --levels 4 --chunks 64 --resume labels.h5 labels.ome.zarr",
     "--explain stack.tif",
-    default_method="mode for declared labels, avg for what looks like an image",
+    default_method=_BY_THE_DATA,
 )
 _add(
     "info",

@@ -126,13 +126,20 @@ class Printer:
                 for number, level in enumerate(report["levels"])
             ]
             self._table(["level", "shape", "voxel size", "bytes"], rows)
-        else:
+            self._say()
+        elif report.formulas:
             rows = [[axis.letter, axis.formula, _dropped(axis.dropped)] for axis in report.formulas]
             self._table(["axis", "pooled length", "at the edge"], rows)
-        self._say()
+            self._say()
+        if report["region"]:
+            spans = zip(report["input"]["axes"], report["region"], strict=True)
+            self._say(f"Region: {', '.join(f'{letter}={start}:{stop}' for letter, (start, stop) in spans)}")
+        if "values" in report:
+            self._say(f"Channels: the labels {', '.join(map(str, report['values']))}")
+        work = report["method"] or "a copy"
         outcome = "Dry run, nothing written" if report["status"] == "planned" else "Written"
         self._say(
-            f"{outcome}: {report['method']} on {report['device']}, {format_bytes(report['memory_bytes'])} of memory."
+            f"{outcome}: {work} on {report['device']}, {format_bytes(report['memory_bytes'])} of memory."
         )
         if report["blocks_reused"]:
             self._say(f"Resumed: {report['blocks_reused']:,} finished blocks were reused.")

@@ -8,7 +8,10 @@ from typing import Any
 import click
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_CONTINUATION = re.compile(rf"([a-z]=)?{_NUMBER.pattern}(:\d+)?,?", re.IGNORECASE)
+_UNIT = "[cmnu\u00b5\u03bc]?m|angstrom"
+_CONTINUATION = re.compile(
+    rf"(([a-z]=)?({_NUMBER.pattern}({_UNIT})?|(-?\d+)?:(-?\d+)?)|[cmnu\u00b5\u03bc]m),?", re.IGNORECASE
+)
 
 
 class SectionOption(click.Option):

@@ -6,6 +6,7 @@ import functools
 from dataclasses import replace
 
 from poolcli.kernels.converting import CopyStep, ReplacingStep
+from poolcli.kernels.wrapping import FractionsStep, PlacedStep
 from poolcli.model.operation import Copy, Operation
 from poolcli.model.step import Step
 
@@ -16,10 +17,14 @@ def make_step(operation: Operation | Copy, device: str) -> Step:
     """Raises a DataError if the device does not support the operation."""
     if isinstance(operation, Copy):
         return _copy_step(operation)
+    if operation.placing:
+        return PlacedStep(make_step(replace(operation, placing=None), device), operation)
     encoding = operation.encoding
     if encoding.ignore is not None and encoding.also_ignore is not None:
         step = make_step(replace(operation, encoding=replace(encoding, also_ignore=None)), device)
         return ReplacingStep(step, encoding.also_ignore, encoding.ignore)
+    if operation.labels:
+        return FractionsStep(operation, lambda mean: make_step(mean, device))
     if device == "cuda":
         from poolcli.kernels.cuda.steps import make_step as make
     else:

@@ -17,6 +17,8 @@ class Access:
     A source serves any region, but pays for each chunk that it touches. A sink is given only regions that
     start on a chunk edge and end on one, or at the volume's edge, and each chunk exactly once.
     """
+    origin: Shape | None = None
+    """For a selection from a source: where its first voxel lies among the chunks."""
     ordered: bool = False
     """Regions come in storage order, and each is one unbroken run of the flattened volume.
 

@@ -11,9 +11,9 @@ import operator
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
 from poolcli.errors import ArgumentError, UsageError
 from poolcli.model.units import LENGTH_UNITS, length_unit
@@ -45,7 +45,10 @@ class PerAxis(Generic[T]):
 
     def __str__(self) -> str:
         names = [f"{letter}=" for letter in self.letters] or [""] * len(self.values)
-        texts = (":".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in self.values)
+        texts = (
+            "{}:{}".format(*each) if isinstance(each, tuple) and type(each) is tuple else str(each)
+            for each in self.values
+        )
         return ",".join(name + text for name, text in zip(names, texts, strict=True))
 
 
@@ -123,6 +126,92 @@ def parse_shape(given: Any, option: str) -> tuple[int, ...]:
 
 def parse_lengths(given: Any, option: str) -> PerAxis[float]:
     return _parse(given, option, positive_number)
+
+
+def _factor(given: Any, option: str) -> int | Fraction:
+    try:
+        factor = Fraction(
+            given
+            if isinstance(given, numbers.Rational)
+            else str(float(given) if "/" not in str(given) else given)
+        )
+    except (TypeError, ValueError, ArithmeticError):
+        factor = Fraction(0)
+    if not 0 < factor <= _LARGEST:
+        raise UsageError(f"{option} takes numbers over 0, up to {_LARGEST}, not {given!r}.")
+    return int(factor) if factor.denominator == 1 else factor
+
+
+def parse_factors(given: Any, option: str) -> PerAxis[int | Fraction]:
+    return _parse(given, option, _factor)
+
+
+class Length(NamedTuple):
+    value: float
+    unit: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value:.12g}{self.unit or ''}"
+
+
+def _length(given: Any, option: str) -> Length:
+    number, unit = (
+        re.split(r"(?<=[\d.])(?=[^\W\d_]+$)|$", given, maxsplit=1) if isinstance(given, str) else (given, "")
+    )
+    return Length(positive_number(number, option), parse_unit(unit, option) if unit else None)
+
+
+def parse_voxel_sizes(given: Any, option: str) -> PerAxis[Length]:
+    """Numbers with or without a unit. One after the last serves the others too, as in 1x1x3mm."""
+    joined = re.sub(r"(?<=[\d.]) +(?=[^\W\d_]+$)", "", given.strip()) if isinstance(given, str) else given
+    sizes = _parse(joined, option, _length)
+    unit = None if sizes.letters else sizes.values[-1].unit
+    return replace(sizes, values=tuple(size._replace(unit=size.unit or unit) for size in sizes.values))
+
+
+class Span(NamedTuple):
+    """A slice without a step, or with `is_index` the one index `start`."""
+
+    start: int | None
+    stop: int | None
+    is_index: bool = False
+
+    def __str__(self) -> str:
+        return (
+            str(self.start)
+            if self.is_index
+            else ":".join("" if end is None else str(end) for end in self[:2])
+        )
+
+
+def _span(given: Any, option: str) -> Span:
+    if isinstance(given, slice):
+        ends = [given.start, given.stop, *[given.step] * (given.step not in (None, 1))]
+    else:
+        ends = (
+            given.split(":")
+            if isinstance(given, str)
+            else list(given)
+            if isinstance(given, tuple | list)
+            else [given]
+        )
+    if len(ends) == 1:
+        return Span(whole_number(ends[0], option, -_LARGEST), None, is_index=True)
+    if len(ends) != 2:
+        raise UsageError(f"{option} takes an index, or start:stop without a step, not {given!r}.")
+    start, stop = (None if end in ("", None) else whole_number(end, option, -_LARGEST) for end in ends)
+    return Span(start, stop)
+
+
+def parse_region(given: Any, option: str) -> PerAxis[Span]:
+    return _parse(given, option, _span)
+
+
+def parse_labels(given: Any, option: str) -> PerAxis[Fraction | float]:
+    labels = _parse(given, option, exact_number)
+    if labels.letters or len(set(labels.values)) < len(labels.values) or float in map(type, labels.values):
+        raise UsageError(f"{option} takes distinct, finite numbers, as in 1,2,5, not {given!r}.")
+    return labels
 
 
 def _sides(given: Any, option: str) -> int | tuple[int, int]:

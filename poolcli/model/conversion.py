@@ -15,13 +15,13 @@ def integer_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
 
 
-def natural_type(method: Method, dtype: np.dtype, voxels: int) -> np.dtype:
+def natural_type(method: Method, dtype: np.dtype, voxels: int, *, weighted: bool = False) -> np.dtype:
     """The type of a method's results, from the input's and the most voxels in a window."""
     if method.type_rule == "norm":
         return dtype if dtype == np.float64 else np.dtype("float32")
     if method.type_rule != "sum":
         return np.dtype("float32") if method.type_rule == "mean" and dtype.kind == "b" else dtype
-    if dtype.kind in "fc":
+    if dtype.kind in "fc" or weighted:
         return np.promote_types(dtype, "float32")
     lowest, highest = integer_range(dtype)
     for size in (1, 2, 4, 8):

@@ -57,7 +57,7 @@ class Placement:
 
     def resampled(self, index_map: IndexMap) -> Placement:
         return Placement(
-            spacing=None if self.spacing is None else self.spacing * index_map.step,
+            spacing=None if self.spacing is None else self.spacing * abs(index_map.step),
             origin=None if self.origin is None else self.origin + self.step * index_map.shift,
             direction=_times(self.direction, index_map.step),
             index_map=self.index_map.then(index_map),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -24,6 +24,10 @@ class Method:
     """Of the extremes, it takes the upper one."""
     votes: bool = False
     """It takes the commonest value, so it has ties to settle."""
+    footprint: Literal["touch", "centre", "area", "interpolation"] = "touch"
+    """What it sees of a grid whose voxels are not made of whole ones; see `boxes.Footprint`."""
+    filters: bool = False
+    """It takes --filter."""
     takes_complex: bool = False
     parameter: Literal["power", "percent"] | None = None
 
@@ -39,6 +43,8 @@ METHODS = {
             "spread",
             mixes_values=True,
             divides=True,
+            footprint="interpolation",
+            filters=True,
             takes_complex=True,
         ),
         Method("max", "The largest value in each window.", "fold", gradient="winner", largest=True),
@@ -51,6 +57,7 @@ METHODS = {
             "spread",
             mixes_values=True,
             grows=True,
+            footprint="area",
             takes_complex=True,
         ),
         Method("median", "The middle value of each window; the lower one of two.", "select"),
@@ -59,6 +66,15 @@ METHODS = {
             "The most frequent value in each window, for labels; the first on a tie.",
             "select",
             votes=True,
+            footprint="area",
+        ),
+        Method(
+            "nearest",
+            "The voxel under the centre of each window. It is quick, and aliases.",
+            "fold",
+            gradient="spread",
+            footprint="centre",
+            takes_complex=True,
         ),
         Method("percentile", "The value at --percent of each sorted window.", "select", parameter="percent"),
         Method(
@@ -73,3 +89,8 @@ METHODS = {
         ),
     )
 }
+
+FRACTIONS = replace(
+    METHODS["avg"], name="fractions", gradient=None, footprint="area", filters=False, takes_complex=False
+)
+"""The mean of each label's mask. It adds an axis, so it is a command and no --method."""

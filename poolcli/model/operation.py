@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from poolcli.model.methods import Method
+from poolcli.model.placing import Placing
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Scaling, Shape
 from poolcli.model.window import PoolingWindow, Reach, Sliding
@@ -74,6 +75,10 @@ class Operation:
     """
     colour_axis: int | None = None
     """For `mode`: the storage axis whose samples are one colour, and vote together."""
+    placing: Placing | None = None
+    """If the windows cover only part of the input or output, or run the other way."""
+    labels: tuple[int | float | None, ...] = ()
+    """For fractions: the stored value behind each place of the output's added last axis; None if there is none."""
     upstream: Encoding | None = None
     """DZDY's voxels, if the gradient is wanted. `result_type` is then DZDX's."""
 
@@ -89,6 +94,14 @@ class Operation:
     def most_voxels(self) -> int:
         """The most real voxels in one window."""
         return math.prod(window.most_taps for window in self.windows)
+
+    @property
+    def is_weighted(self) -> bool:
+        return any(window.is_weighted for window in self.windows)
+
+    @property
+    def overshoots(self) -> bool:
+        return any(window.overshoots for window in self.windows)
 
     @property
     def largest_divisor(self) -> int:

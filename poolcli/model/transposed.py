@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,12 +45,7 @@ class Spread(Window):
         return slice(min(max(first, 0), last), last + 1)
 
     def span(self, outputs: int) -> int:
-        if outputs >= self.count:
-            return self.length
-        window = self.window
-        if isinstance(window, Sliding):
-            return min(self.length, -(-(outputs + window.extent - 1) // window.stride))
-        return min(self.length, math.ceil(outputs / window.pace) + 2)
+        return self.length if outputs >= self.count else self.window.holder_span(outputs)
 
     def part(self, outputs: slice) -> Spread:
         windows = self.inputs(outputs)
@@ -89,9 +83,4 @@ class Surroundings(Reach):
         return slice(min(held.start, outputs.start), stop)
 
     def span(self, outputs: int) -> int:
-        # Voxels between or after the windows lie less than a stride from one.
-        window = self._window
-        has_gaps = isinstance(window, Sliding) and (window.dropped > 0 or window.extent < window.stride)
-        unheld = math.ceil(window.pace) if has_gaps else 0
-        dropped = window.dropped if isinstance(window, Sliding) else 0
-        return min(self.length, window.span(self._holders.span(outputs)) + unheld + dropped)
+        return min(self.length, self._window.span(self._holders.span(outputs)) + 2 * self._window.gap)

@@ -189,6 +189,12 @@ class Volume:
         volume = replace(self, shape=shape, geometry=geometry).without_entries_on(pooled)
         return volume.without_channels() if self.axis("c") in pooled else volume
 
+    def selected(self, spans: Sequence[slice]) -> Volume:
+        """A part of the volume, given for each shown axis."""
+        part = self.resampled(region_shape(tuple(spans)), [IndexMap(1, span.start) for span in spans])
+        channel = self.axis("c")
+        return part if channel is None else replace(part, channels=self.channels[spans[channel]])
+
     def without_entries_on(self, axes: Collection[int]) -> Volume:
         return replace(self, entries=tuple(each for each in self.entries if not set(each.axes) & set(axes)))
 

@@ -27,6 +27,16 @@ class Taps(NamedTuple):
     """The real voxels plus the padding, but not a --ceil window's overhang."""
 
 
+class Weights(NamedTuple):
+    """Per output: its first voxel, how many it has, and a row of their weights, which zeros fill up."""
+
+    first: np.ndarray
+    real: np.ndarray
+    values: np.ndarray
+    unit: int
+    """The weight of a whole voxel."""
+
+
 class Reach(ABC):
     """The inputs that a range of outputs needs."""
 
@@ -37,7 +47,7 @@ class Reach(ABC):
 
     @abstractmethod
     def inputs(self, outputs: slice) -> slice:
-        """Both ends only ever move forward as `outputs` does. All outputs take the whole axis."""
+        """Both ends move forward as `outputs` does, unless it `runs_backwards`. All outputs take the whole axis."""
 
     @abstractmethod
     def span(self, outputs: int) -> int:
@@ -47,6 +57,16 @@ class Reach(ABC):
     def pace(self) -> float:
         """Inputs from one output to the next."""
         return self.length / self.count
+
+    @property
+    def runs_backwards(self) -> bool:
+        """Later outputs need earlier inputs, so a stream cannot serve them a part at a time."""
+        return False
+
+    @property
+    def is_single(self) -> bool:
+        """Each output has one input of its own."""
+        return self.span(1) == 1 <= self.pace
 
 
 class Window(Reach):
@@ -69,17 +89,35 @@ class Window(Reach):
         return False
 
     @property
+    def is_weighted(self) -> bool:
+        return False
+
+    @property
+    def overshoots(self) -> bool:
+        """Some weights are negative, so a mean may lie outside its values' range."""
+        return False
+
+    def weights(self) -> Weights:
+        first, real, _ = self.taps()
+        return Weights(first, real, (np.arange(real.max()) < real[:, None]).astype(float), 1)
+
+    @property
     def overlap(self) -> float:
         """About how many windows hold each voxel."""
         return self.most_taps / self.pace
 
 
 class PoolingWindow(Window):
-    """A window that a user can ask for. It has a place in space, and a gradient."""
+    """A window that a user can ask for. It has a gradient."""
 
     @property
     @abstractmethod
-    def index_map(self) -> IndexMap: ...
+    def gap(self) -> int:
+        """The most voxels in a row that no window holds, or more."""
+
+    @abstractmethod
+    def holder_span(self, inputs: int) -> int:
+        """The most windows that meet so many neighbouring inputs."""
 
     @property
     @abstractmethod
@@ -143,6 +181,13 @@ class Sliding(PoolingWindow):
         return self.extent > self.stride and self.count > 1
 
     @property
+    def gap(self) -> int:
+        return self.stride + self.dropped if self.dropped or self.extent < self.stride else 0
+
+    def holder_span(self, inputs: int) -> int:
+        return min(self.count, -(-(inputs + self.extent - 1) // self.stride))
+
+    @property
     def holder_step(self) -> int:
         return self.dilation // math.gcd(self.stride, self.dilation)
 
@@ -190,83 +235,6 @@ class Sliding(PoolingWindow):
         common, step = math.gcd(self.stride, self.dilation), self.holder_step
         first += (padded // common % step * pow(self.stride // common, -1, step) - first) % step
         return first, np.where(padded % common == 0, np.maximum((last - first) // step + 1, 0), 0)
-
-
-@dataclass(frozen=True)
-class Adaptive(PoolingWindow):
-    """Window `i` of `outputs` over `voxels` spans floor(i * voxels / outputs) to ceil((i + 1) * ...).
-
-    A part holds `count` of them from number `skipped` on.
-    """
-
-    length: int
-    count: int
-    voxels: int
-    outputs: int
-    skipped: int = 0
-    dilation: int = 1
-
-    @classmethod
-    def over(cls, length: int, count: int) -> PoolingWindow:
-        if length % count == 0:
-            return Sliding(length, count, length // count, length // count)
-        return cls(length, count, length, count)
-
-    @property
-    def _origin(self) -> int:
-        return self.skipped * self.voxels // self.outputs
-
-    @property
-    def pace(self) -> float:
-        return self.voxels / self.outputs
-
-    @property
-    def most_taps(self) -> int:
-        latest_phase = self.outputs - math.gcd(self.voxels, self.outputs)
-        return min(self.length, -(-(self.voxels + latest_phase) // self.outputs))
-
-    @property
-    def index_map(self) -> IndexMap:
-        return IndexMap(self.pace, self.pace / 2 - 0.5)
-
-    @property
-    def shares_voxels(self) -> bool:
-        return True
-
-    def inputs(self, outputs: slice) -> slice:
-        start = (self.skipped + outputs.start) * self.voxels // self.outputs
-        stop = -(-(self.skipped + outputs.stop) * self.voxels // self.outputs)
-        return slice(start - self._origin, stop - self._origin)
-
-    def span(self, outputs: int) -> int:
-        return min(self.length, outputs * self.voxels // self.outputs + 2)
-
-    def part(self, outputs: slice) -> Adaptive:
-        inputs = self.inputs(outputs)
-        count = outputs.stop - outputs.start
-        # The pattern repeats, and a small phase keeps the products in `taps` within 64 bits.
-        skipped = (self.skipped + outputs.start) % (self.outputs // math.gcd(self.voxels, self.outputs))
-        return Adaptive(inputs.stop - inputs.start, count, self.voxels, self.outputs, skipped)
-
-    def taps(self) -> Taps:
-        edges = np.arange(self.count + 1, dtype=np.int64) * self.voxels + self._phase
-        first = edges[:-1] // self.outputs
-        real = -(-edges[1:] // self.outputs) - first
-        return Taps(first, real, real)
-
-    @property
-    def _phase(self) -> int:
-        return self.skipped * self.voxels % self.outputs
-
-    def touching(self, first: int, last: int) -> tuple[int, int]:
-        start, stop = first * self.outputs - self._phase, (last + 1) * self.outputs - self._phase
-        return start // self.voxels, (stop - 1) // self.voxels
-
-    def holders(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        starts = inputs * self.outputs - self._phase
-        first = np.maximum(starts // self.voxels, 0)
-        last = np.minimum((starts + self.outputs - 1) // self.voxels, self.count - 1)
-        return first, np.maximum(last - first + 1, 0)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from poolcli.errors import DataError
-from poolcli.model.arguments import PerAxis
+from poolcli.model.arguments import PerAxis, Span
 from poolcli.model.geometry import Placement
-from poolcli.model.volume import SPATIAL, Volume
+from poolcli.model.volume import SPATIAL, Region, Volume
 from poolcli.options import PRESETS, Options
 
 T = TypeVar("T")
@@ -20,6 +20,9 @@ class Axes(NamedTuple):
     """With letters, and with --spacing and --unit applied."""
     pooled: tuple[int, ...]
     warnings: tuple[str, ...]
+    selected: Volume
+    """The part of it in --region."""
+    region: Region | None
 
 
 def resolve_axes(volume: Volume, options: Options) -> Axes:
@@ -39,7 +42,32 @@ def resolve_axes(volume: Volume, options: Options) -> Axes:
     else:
         pooled = _spatial(by_place or volume.axes, options.dims)
         warnings = _check_places(volume, pooled, options) if by_place else ()
-    return Axes(_restated(volume, options), pooled, warnings)
+    volume = _restated(volume, options)
+    if options.region is None:
+        return Axes(volume, pooled, warnings, volume, None)
+    spans = _spans(volume, options.region)
+    return Axes(volume, pooled, warnings, volume.selected(spans), volume.to_storage(spans))
+
+
+def _spans(volume: Volume, region: PerAxis[Span]) -> list[slice]:
+    """One for each shown axis. Without names they are for the first axes, as in NumPy."""
+    if len(region.values) > volume.ndim:
+        raise DataError(
+            f"--region has {len(region.values)} parts for the {volume.ndim} axes {volume.axes}. "
+            "Name them, as in z=10:50."
+        )
+    axes = [named_axis(volume, letter, region.option) for letter in region.letters] or range(volume.ndim)
+    spans = [slice(0, length) for length in volume.shape]
+    for axis, span in zip(axes, region.values, strict=False):
+        length = volume.shape[axis]
+        chosen = range(length)[span.start : ((span.start or 0) + 1 or None) if span.is_index else span.stop]
+        if not chosen:
+            raise DataError(
+                f"--region takes {span} along {volume.axes[axis]}, which has {length} voxels, and leaves none. "
+                f"Count from 0 to {length - 1}."
+            )
+        spans[axis] = slice(chosen.start, chosen.stop)
+    return spans
 
 
 def check_names(volume: Volume, options: Options) -> None:
@@ -49,7 +77,15 @@ def check_names(volume: Volume, options: Options) -> None:
         return
     if options.channel_axis is None and options.preset and PRESETS[options.preset].axes != "channel last":
         return
-    given = (options.sizes, options.stride, options.dilation, options.padding, options.spacing)
+    given = (
+        options.sizes,
+        options.stride,
+        options.dilation,
+        options.padding,
+        options.spacing,
+        options.size,
+        options.region,
+    )
     if named := next(
         (each for each in given if isinstance(each, PerAxis) and set(each.letters) & set(SPATIAL)), None
     ):

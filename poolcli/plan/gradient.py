@@ -10,6 +10,7 @@ from poolcli.errors import DataError
 from poolcli.model.operation import Encoding, Operation
 from poolcli.model.volume import SPATIAL, Shape, Volume
 from poolcli.options import Options, methods_of
+from poolcli.plan.axes import resolve_axes
 from poolcli.plan.levels import plan_pooling, tie_order
 from poolcli.plan.plan import Level
 
@@ -24,7 +25,9 @@ def plan_gradient(x: Volume, dzdy: Volume, options: Options, *, same_format: boo
         raise DataError("gradients are for real values, and X or DZDY is complex. Give each part on its own.")
     forward = plan_pooling(x, options)
     # Some formats name axes by their place, and so name those of both files alike whatever --axes says.
-    letters = x.axes if same_format and x.axes == dzdy.axes else forward.input.axes
+    letters = (
+        x.axes if same_format and x.axes == dzdy.axes and not forward.output_axes else forward.output.axes
+    )
     is_named = bool(options.axes or (x.axes and not x.axes_assumed))
     dzdy_axes, warnings = _match_axes(dzdy, letters, forward.output.shape, letters_assumed=not is_named)
     shape = tuple(dzdy.shape[dzdy_axes.index(axis)] for axis in range(dzdy.ndim))
@@ -38,16 +41,20 @@ def plan_gradient(x: Volume, dzdy: Volume, options: Options, *, same_format: boo
     assert isinstance(forward.operation, Operation)
     return replace(
         forward,
-        output=replace(forward.input.as_other_quantity(), dtype=result_type, scaling=None, fill=None),
+        output=replace(
+            resolve_axes(x, options).selected.as_other_quantity(), dtype=result_type, scaling=None, fill=None
+        ),
         operation=replace(
             forward.operation,
             result_type=result_type,
             must_fit=result_type != natural,
             tie_order=tie_order(x, options),
+            placing=forward.operation.placing and forward.operation.placing._replace(fill=0),
             upstream=Encoding(dzdy.dtype, dzdy.scaling),
         ),
         warnings=forward.warnings + warnings,
-        dzdy_axes=tuple(dzdy_axes),
+        dzdy_axes=tuple((forward.output_axes or range(x.ndim))[axis] for axis in dzdy_axes),
+        output_axes=None,
     )
 
 

@@ -10,10 +10,13 @@ import numpy as np
 
 from poolcli.errors import DataError
 from poolcli.model.conversion import integer_range, natural_type
-from poolcli.model.operation import Encoding, Operation, nominal_voxels
+from poolcli.model.operation import Copy, Encoding, Operation, nominal_voxels, part_type
+from poolcli.model.placing import Placing
 from poolcli.model.volume import Scaling, Volume
+from poolcli.model.window import Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
+from poolcli.plan.grids import as_asked
 from poolcli.plan.plan import Level
 from poolcli.plan.windows import make_windows
 
@@ -21,26 +24,32 @@ from poolcli.plan.windows import make_windows
 _SCALED_TOLERANCE = 1e-6
 
 
-def plan_pooling(volume: Volume, options: Options, *, keep_scaling: bool = False) -> Level:
+def plan_pooling(given: Volume, options: Options, *, keep_scaling: bool = False) -> Level:
     """With `keep_scaling`, the output can hold the input's stored type, slope and intercept."""
     method = options.method
     assert method
-    check_values(volume, options)
-    volume, pooled, warnings = resolve_axes(volume, options)
-    windows = make_windows(volume, pooled, options)
-    converts = method.grows or options.count_pad or options.dtype is not None
+    check_values(given, options)
+    whole, pooled, warnings, volume, region = resolve_axes(given, options)
+    windows, index_maps, inputs, outputs, grids = make_windows(volume, pooled, options)
+    is_padded = any(part.count < part.length or part.start for part in outputs)
+    count_pad = options.count_pad and options.slides
+    converts = method.grows or count_pad or options.dtype is not None or bool(options.values)
+    converts |= is_padded and _stored_value(options.fill, volume.dtype, volume.scaling) is None
     kept_scaling = volume.scaling if keep_scaling and not converts else None
     encoding, unmatched = _encoding(volume, options, scaled=not kept_scaling)
-    natural = (
-        scaled_type(volume)
-        if encoding.scaling
-        else natural_type(method, volume.dtype.newbyteorder("="), nominal_voxels(windows))
-    )
+    weighted = any(window.is_weighted for window in windows)
+    natural = natural_type(method, volume.dtype.newbyteorder("="), nominal_voxels(windows), weighted=weighted)
+    natural = scaled_type(volume) if encoding.scaling or options.values else natural
     result_type = natural if options.dtype is None else options.dtype
-    votes, channel = method.votes, volume.axis("c")
-    is_colour = volume.colour and channel is not None and windows[channel].is_identity
     if options.ignore is None:
         encoding = with_fill(encoding, volume, result_type)
+    placing = None
+    if not all(part.is_whole for part in (*inputs, *outputs)):
+        fill = _padding_value(options, result_type, kept_scaling) if is_padded else 0
+        placing = Placing(volume.to_storage(inputs), volume.to_storage(outputs), fill)
+    channel = volume.axis("c")
+    is_colour = volume.colour and channel is not None and windows[channel].is_identity
+    labels = options.values.values if options.values else ()
     operation = Operation(
         method,
         volume.to_storage(windows),
@@ -48,30 +57,81 @@ def plan_pooling(volume: Volume, options: Options, *, keep_scaling: bool = False
         result_type,
         must_fit=result_type != natural,
         descending=kept_scaling is not None and kept_scaling.slope < 0,
-        count_pad=options.count_pad,
+        count_pad=count_pad,
         power=options.power,
         percent=Fraction(50) if options.percent is None else options.percent,
-        tie_order=tie_order(volume, options) if votes and options.ties == "first" else (),
-        colour_axis=volume.order.index(channel) if votes and is_colour else None,
+        tie_order=tie_order(volume, options) if method.votes and options.ties == "first" else (),
+        colour_axis=volume.order.index(channel) if method.votes and is_colour else None,
+        placing=placing,
+        labels=tuple(_stored_value(label, volume.dtype, volume.scaling) for label in labels),
     )
-    output = volume.resampled(
-        tuple(window.count for window in windows),
-        [window.index_map for window in windows],
-        [axis for axis, window in enumerate(windows) if not window.is_identity],
+    merged = [axis for axis, window in enumerate(windows) if not window.is_identity]
+    output = _holding_results(
+        volume.resampled(tuple(part.length for part in outputs), index_maps, merged), operation
     )
-    if method.mixes_values:
-        output = output.as_other_quantity() if method.grows else output.without_labels()
+    output, output_axes = as_asked(replace(output, scaling=kept_scaling), volume, pooled, options)
+    if (
+        method.type_rule == "sum"
+        and not options.slides
+        and not weighted
+        and any(each.shares_voxels for each in windows)
+    ):
+        warnings += ("With --weights equal these windows overlap, so sum counts some voxels twice.",)
+    if any(part.start == part.length for part in outputs):
+        warnings += ("The output's grid does not touch the input, so it holds nothing but --fill.",)
+    pooled = tuple(sorted(grids)) if options.like_volume else pooled
+    return Level(
+        whole, output, pooled, windows, operation, warnings + unmatched, None, region, grids, output_axes
+    )
+
+
+def plan_copy(given: Volume, options: Options, *, keep_scaling: bool = False) -> Level:
+    """The input's values as they are, in another type if one is asked for."""
+    whole, pooled, warnings, volume, region = resolve_axes(given, options)
+    if volume.dtype.kind == "c" and options.dtype is not None and options.dtype.kind != "c":
+        raise _complex_refusal(options.dtype)
+    applied = None if keep_scaling and options.dtype is None else volume.scaling
+    natural = scaled_type(volume) if applied else volume.dtype.newbyteorder("=")
+    dtype = natural if options.dtype is None else options.dtype
+    encoding = with_fill(Encoding(volume.dtype, applied), volume, dtype)
     output = replace(
-        output, dtype=result_type, scaling=kept_scaling, fill=output_fill(volume, encoding, result_type)
+        volume,
+        dtype=dtype,
+        scaling=None if applied else volume.scaling,
+        fill=output_fill(volume, encoding, dtype),
     )
-    if method.grows and result_type.kind in "iu" and options.dtype is None:
-        lowest, highest = (extreme * operation.most_voxels for extreme in integer_range(volume.dtype))
-        output = replace(output, value_range=(lowest, highest))
-    if method.type_rule == "sum" and options.size and any(window.shares_voxels for window in windows):
-        warnings += (
-            "--size does not divide the input, so windows overlap and sum counts some voxels twice.",
+    windows = tuple(map(Sliding.identity, volume.shape))
+    return Level(
+        whole, output, pooled, windows, Copy(volume.storage_shape, encoding, dtype), warnings, region=region
+    )
+
+
+def _complex_refusal(dtype: np.dtype) -> DataError:
+    return DataError(f"its values are complex, and {dtype} would drop a part. Leave --dtype out.")
+
+
+def _holding_results(volume: Volume, operation: Operation) -> Volume:
+    """The volume with what its values mean after the operation."""
+    method, dtype, value_range = operation.method, operation.result_type, None
+    if method.grows and dtype.kind in "iu" and not operation.must_fit and not operation.placing:
+        lowest, highest = integer_range(volume.dtype)
+        value_range = lowest * operation.most_voxels, highest * operation.most_voxels
+    fill = None if operation.labels else output_fill(volume, operation.encoding, dtype)
+    if method.mixes_values:
+        volume = volume.as_other_quantity() if method.grows or operation.labels else volume.without_labels()
+    return replace(volume, dtype=dtype, fill=fill, value_range=value_range)
+
+
+def _padding_value(options: Options, dtype: np.dtype, scaling: Scaling | None) -> int | float:
+    if isinstance(options.fill, float) and dtype.kind in "fc":
+        return options.fill
+    stored = _stored_value(options.fill, part_type(dtype) if dtype.kind == "c" else dtype, scaling)
+    if stored is None:
+        raise DataError(
+            f"the output is {dtype.name}, which cannot hold {float(options.fill):g}. "
+            "Choose another fill, or give --dtype float64."
         )
-    return Level(volume, output, pooled, windows, operation, warnings + unmatched)
+    return stored
 
 
 def check_values(volume: Volume, options: Options) -> None:
@@ -82,10 +142,14 @@ def check_values(volume: Volume, options: Options) -> None:
         if not method.takes_complex:
             raise DataError(f"complex values have no order or norm here, so use avg, not {method.name}.")
         if dtype is not None and dtype.kind != "c":
-            raise DataError(f"its values are complex, and {dtype} would drop a part. Leave --dtype out.")
+            raise _complex_refusal(dtype)
         if options.ignore is not None:
             raise DataError("its values are complex, and only real ones can be ignored. Leave --ignore out.")
     gives_fractions = dtype is not None and dtype.kind in "fc"
+    if options.command == "fractions":
+        if dtype is not None and dtype.kind != "f":
+            raise DataError(f"shares lie between 0 and 1, which {dtype} cannot hold. Leave --dtype out.")
+        return
     if volume.labels and method.mixes_values and not gives_fractions and options.command != "backward":
         raise DataError(
             f"it holds labels, by its header or a name that ends in _dseg or _mask, and {method.name} would "

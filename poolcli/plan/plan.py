@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,17 +11,21 @@ from poolcli.errors import UsageError
 from poolcli.formats import registry
 from poolcli.formats.base import Layout, Sink, Source
 from poolcli.formats.raw import RawSink, RawSource
+from poolcli.formats.selection import Selection, access_within
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
 from poolcli.model.operation import Copy, Operation
 from poolcli.model.step import Step
-from poolcli.model.volume import Region, Volume
+from poolcli.model.volume import Region, Volume, region_shape
 from poolcli.model.window import PoolingWindow
 from poolcli.options import Options
 from poolcli.plan.blocks import BlockPlanner, Budget, Schedule
+from poolcli.plan.grids import AxisGrid
 from poolcli.plan.ports import Port
 from poolcli.storage.location import Location
 from poolcli.storage.transaction import PENDING
+
+_BEST_RATIO = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +41,8 @@ class Input:
     warnings: tuple[str, ...] = ()
     is_turned: bool = False
     absolute: Path = Path()
+    region: Region | None = None
+    """If `volume` is only a part of what the file holds."""
 
     @classmethod
     def of(cls, location: Location, entry: registry.Format, source: Source) -> Input:
@@ -49,7 +56,21 @@ class Input:
     def open(self, folder: Path | None = None) -> Source:
         """Open it once more. Its links were judged the first time."""
         assert self.location
-        return registry.open_input(self.absolute, self.location.pick, follow_links=True)[1]
+        return self.cut(registry.open_input(self.absolute, self.location.pick, follow_links=True)[1])
+
+    def within(self, region: Region | None) -> Input:
+        if region is None:
+            return self
+        shape = tuple(region_shape(region)[self.volume.order.index(axis)] for axis in range(len(region)))
+        return replace(
+            self,
+            volume=replace(self.volume, shape=shape),
+            access=access_within(self.access, region),
+            region=region,
+        )
+
+    def cut(self, whole: Source) -> Source:
+        return whole if self.region is None else Selection(whole, self.region, self.volume)
 
 
 class Destination(NamedTuple):
@@ -153,6 +174,24 @@ class Level:
     warnings: tuple[str, ...] = ()
     dzdy_axes: tuple[int, ...] | None = None
     """For a gradient: the axis of X that each axis of DZDY stands for."""
+    region: Region | None = None
+    """The part of the input that the operation sees, in storage order."""
+    grids: Mapping[int, AxisGrid] = field(default_factory=dict)
+    """By shown axis, where the windows are not a kernel at a stride."""
+    output_axes: tuple[int, ...] | None = None
+    """The input's axis behind each of the output's, if they have another order."""
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The operation's axes: the input's in storage order, and any that the output adds."""
+        return *self.input.order, *range(self.input.ndim, self.output.ndim)
+
+    def input_axes(self, moved_from: Sequence[int | None]) -> list[int | None]:
+        """The input's axes behind these of the output."""
+        return [
+            axis if axis is None or self.output_axes is None else self.output_axes[axis]
+            for axis in moved_from
+        ]
 
 
 @dataclass(frozen=True)
@@ -211,8 +250,10 @@ class Plan:
 
     @property
     def disk_bytes(self) -> int:
-        """The room that the run is sure to need."""
+        """The least room that the run needs."""
         sinks = [stage.sink for stage in self.stages]
-        return sum(
+        plain = sum(
             sink.volume.nbytes for sink in sinks if isinstance(sink, Spool) or not sink.layout.compressed
         )
+        # A codec may shrink an input to almost nothing, but a grid far finer than the input's is a slip.
+        return max(plain, (self.levels[0].output.nbytes - 8 * self.inputs[0].volume.nbytes) // _BEST_RATIO)

@@ -13,7 +13,7 @@ from poolcli.options import Options
 from poolcli.plan.axes import check_names, values_by_axis
 from poolcli.plan.blocks import Budget
 from poolcli.plan.gradient import plan_gradient
-from poolcli.plan.levels import plan_pooling
+from poolcli.plan.levels import plan_copy, plan_pooling
 from poolcli.plan.plan import Destination, Input, Level, Output, Plan
 from poolcli.plan.pyramid import plan_base, plan_coarser
 from poolcli.plan.stages import plan_stages
@@ -41,10 +41,11 @@ def _pooling(options: Options, inputs: Sequence[Input], destination: Destination
     given = inputs[0]
     keeps = bool(given.format and given.format.keeps_scaling)
     keeps = keeps and (destination is None or destination.format is given.format)
-    level = plan_pooling(given.volume, options, keep_scaling=keeps)
+    plan_level = plan_copy if options.command == "convert" else plan_pooling
+    level = plan_level(given.volume, options, keep_scaling=keeps)
     layouts = _lay_out(level, options, given, destination)
     if level.output.scaling and layouts and not layouts[0].volume.scaling:
-        level = plan_pooling(given.volume, options)
+        level = plan_level(given.volume, options)
         layouts = _lay_out(level, options, given, destination)
     return [level], layouts
 
@@ -73,7 +74,7 @@ def _pyramid(options: Options, inputs: Sequence[Input], destination: Destination
 
 
 _PLANNERS: dict[str, Callable[[Options, Sequence[Input], Destination | None], Planned]] = {
-    "pool": _pooling,
+    **dict.fromkeys(("pool", "resample", "fractions", "convert"), _pooling),
     "backward": _gradient,
     "pyramid": _pyramid,
 }
@@ -97,7 +98,7 @@ def _target(volume: Volume, options: Options, given: Input, destination: Destina
         destination.suffix,
         name=destination.location.pick
         or (given.name if given.format and given.format.names_output else None),
-        same_format=same_format,
+        same_format=same_format and (volume.native is not None or given.volume.native is None),
         compress=options.compress,
         inherited_compression=given.compression if same_format else None,
         chunks=_chunk_lengths(options.chunks, volume),

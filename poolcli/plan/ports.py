@@ -93,10 +93,8 @@ class Port:
         axes = list(self.long_axes)
         while axes and block[axes[-1]] >= self.reaches[axes[-1]].count:
             axes.pop()
-        return all(
-            block[axis] == 1 and self.reaches[axis].span(1) == 1 <= self.reaches[axis].pace
-            for axis in axes[:-1]
-        )
+        runs_forward = not any(self.reaches[axis].runs_backwards for axis in axes)
+        return runs_forward and all(block[axis] == 1 and self.reaches[axis].is_single for axis in axes[:-1])
 
     def cost(self, block: Shape, blocks: int) -> float:
         """Of moving all `blocks` of this shape."""
@@ -122,5 +120,8 @@ class Port:
         sample = [
             reach.inputs(slice(n * size, min((n + 1) * size, reach.count))) for n in range(min(blocks, 6))
         ]
-        touched = sum((part.stop - 1) // chunk - part.start // chunk + 1 for part in sample)
+        origin = self.access.origin[at] if self.access.origin else 0
+        touched = sum(
+            (origin + part.stop - 1) // chunk - (origin + part.start) // chunk + 1 for part in sample
+        )
         return max(least, touched * blocks / len(sample))

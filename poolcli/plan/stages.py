@@ -56,8 +56,9 @@ class _Route(NamedTuple):
 
 def plan_stages(plan: Plan, budget: Budget) -> tuple[Stage, ...]:
     stages: list[Stage] = []
+    inputs = [plan.inputs[0].within(plan.levels[0].region), *plan.inputs[1:]]
     for level in range(len(plan.levels)):
-        stages += _level_stages(plan, level, [stages[-1].sink] if level else plan.inputs, budget)
+        stages += _level_stages(plan, level, [stages[-1].sink] if level else inputs, budget)
     return tuple(stages)
 
 
@@ -66,7 +67,7 @@ def _level_stages(
 ) -> Iterator[Stage]:
     """The stage that computes a level, and a copy for each end that has to be spooled."""
     level, method = plan.levels[number], plan.options.method
-    step, order = make_step(level.operation, plan.options.device), level.input.order
+    step, order = make_step(level.operation, plan.options.device), level.order
     if math.prod(step.shape) >= 2**63:
         raise DataError(f"an output of the shape {level.output.shape} is too large for any file.")
     counts_output = bool(method and method.votes) and isinstance(level.operation, Operation)
@@ -81,7 +82,8 @@ def _level_stages(
                 _port(source, [*map(Covering.of, reaches)] if counts_input else reaches, order, axes)
             )
     sink = plan.outputs[number] if plan.outputs else Spool(Path(), "", level.output)
-    sink_port = _port(sink, [*map(Sliding.identity, step.shape)], order)
+    sink_axes = level.input_axes(sink.layout.moved_from if isinstance(sink, Output) else range(len(order)))
+    sink_port = _port(sink, [*map(Sliding.identity, step.shape)], order, sink_axes)
     route = _route(step, tuple(ports), replace(sink_port, converts=sink.volume.dtype != step.dtype), budget)
 
     def copy(leg: _Leg, source: Input | Spool | Output, target: Spool | Output) -> Stage:
@@ -120,10 +122,10 @@ def _port(
     file: Input | Spool | Output,
     reaches: Sequence[Reach],
     order: Sequence[int],
-    axes: Sequence[int] | None = None,
+    axes: Sequence[int | None] | None,
 ) -> Port:
     if isinstance(file, Output):
-        return Port.of(file.volume, file.layout.access, reaches, order, file.layout.moved_from)
+        return Port.of(file.volume, file.layout.access, reaches, order, axes or file.layout.moved_from)
     return Port.of(file.volume, file.access if isinstance(file, Input) else Access(), reaches, order, axes)
 
 

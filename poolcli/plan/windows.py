@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from fractions import Fraction
+from typing import NamedTuple
 
 from poolcli.errors import DataError, UsageError
 from poolcli.model.arguments import PerAxis
+from poolcli.model.geometry import IndexMap
+from poolcli.model.placing import Part
 from poolcli.model.volume import Volume
-from poolcli.model.window import Adaptive, PoolingWindow, Sliding
+from poolcli.model.window import PoolingWindow, Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import values_by_axis
+from poolcli.plan.grids import AxisGrid, fill_grid, make_grids
 
 _LONGEST_EXTENT = 2**48
 
@@ -18,32 +23,62 @@ class PaddingError(UsageError, DataError):
     """Padding that no data could make right, though it takes the data to name the axis."""
 
 
-def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> tuple[PoolingWindow, ...]:
-    """One window per shown axis."""
-    windows: list[PoolingWindow] = [Sliding.identity(length) for length in volume.shape]
-    sizes = values_by_axis(options.sizes, volume, pooled)
-    if options.size:
-        for axis in pooled:
-            windows[axis] = Adaptive.over(volume.shape[axis], sizes[axis])
-        return tuple(windows)
+class Windows(NamedTuple):
+    """Each has an entry for every shown axis."""
 
+    windows: tuple[PoolingWindow, ...]
+    index_maps: tuple[IndexMap, ...]
+    inputs: tuple[Part, ...]
+    outputs: tuple[Part, ...]
+    grids: dict[int, AxisGrid]
+    """For the axes whose windows come from a grid."""
+
+
+def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> Windows:
+    assert options.method
+    slides = _sliding_windows(volume, pooled, options) if options.slides else {}
+    grids = {} if options.slides else make_grids(volume, pooled, options)
+    if options.method.footprint == "centre":
+        grids, slides = grids | {axis: _grid_of(window) for axis, window in slides.items()}, {}
+    per_axis = []
+    for axis, length in enumerate(volume.shape):
+        if grid := grids.get(axis):
+            window, inputs, outputs = fill_grid(grid, options)
+            per_axis.append((window, grid.index_map, inputs, outputs))
+        else:
+            window = slides.get(axis, Sliding.identity(length))
+            per_axis.append(
+                (window, window.index_map, Part(0, length, length), Part(0, window.count, window.count))
+            )
+    windows, index_maps, seen, filled = zip(*per_axis, strict=True)
+    return Windows(windows, index_maps, seen, filled, grids)
+
+
+def _grid_of(window: Sliding) -> AxisGrid:
+    """With the same centres."""
+    start = Fraction(window.extent - window.stride, 2) - window.low
+    return AxisGrid(window.length, window.count, start, Fraction(window.stride))
+
+
+def _sliding_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> dict[int, Sliding]:
+    sizes = values_by_axis(options.sizes, volume, pooled)
     if not options.kernel and options.sizes.is_single:
         sizes = {axis: size if volume.shape[axis] > 1 else 1 for axis, size in sizes.items()}
     strides = values_by_axis(options.stride, volume, pooled)
     dilations = values_by_axis(options.dilation, volume, pooled)
     paddings = {} if isinstance(options.padding, str) else _sides(options.padding, volume, sizes)
+    windows = {}
     for axis in pooled:
         stride = strides.get(axis, sizes[axis] if options.stride_is_kernel else 1)
         low, high = paddings.get(axis, (0, 0))
         window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
-        window = _counted(window, options)
+        windows[axis] = window = _counted(window, options)
         if problem := _problem(window):
             name = f"axis {axis} ({volume.axes[axis]})"
             if max(low, high) >= window.extent:
                 raise PaddingError(f"Along {name}, {problem}")
             raise DataError(f"{name} has {window.length} voxels, and {problem}")
-        windows[axis] = window
-    return tuple(windows)
+    return windows
 
 
 def _sides(

@@ -19,6 +19,7 @@ from poolcli.model.window import input_region
 from poolcli.options import Options
 from poolcli.plan.plan import Input, Plan
 from poolcli.plan.planner import make_plan
+from poolcli.run.labels import with_values
 from poolcli.run.threads import choose_threads, run_together
 
 
@@ -50,18 +51,17 @@ def _host_array(given: Any) -> tuple[np.ndarray, Volume]:
 def run_on_arrays(options: Options, given: Sequence[Any]) -> tuple[np.ndarray, tuple[str, ...]]:
     """The output, in the memory order of the first input; and any warnings."""
     arrays, volumes = zip(*map(_host_array, given), strict=True)
-    plan = make_plan(options, [*map(Input, volumes)])
+    inputs = [*map(Input, volumes)]
+    plan = make_plan(with_values(options, inputs[0], arrays[0]), inputs)
     return compute(plan, arrays), plan.levels[0].warnings
 
 
 def compute(plan: Plan, arrays: Sequence[np.ndarray]) -> np.ndarray:
     (level,), threads = plan.levels, choose_threads(plan.options.threads)
-    step, order = make_step(level.operation, plan.options.device), level.input.order
-    needed = [
-        (array.transpose(order), reaches)
-        for array, reaches in zip(arrays, step.reaches, strict=True)
-        if reaches
-    ]
+    step, order = make_step(level.operation, plan.options.device), level.order
+    x, *others = (array.transpose(level.input.order) for array in arrays)
+    x = x[(*(level.region or [...]), *[None] * (len(order) - x.ndim))]
+    needed = [(array, reaches) for array, reaches in zip([x, *others], step.reaches, strict=True) if reaches]
     out = np.empty(step.shape, step.dtype)
     grid = Grid(step.shape, step.share(threads), tuple(range(out.ndim)))
     numbers, total, stopped = itertools.count(), grid.count, threading.Event()

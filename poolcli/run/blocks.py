@@ -147,11 +147,8 @@ class BlockMaker:
             begun[at] if at in begun else self._read(at, region, buffers) for at in range(len(self._sources))
         ]
         stage, step, read = self._stage, self._step, inputs[0]
-        if stage.counts_input:  # It was read with the voxels that no window holds.
-            needed, held = (
-                input_region(each or (), region) for each in (step.reaches[0], stage.source_ports[0].reaches)
-            )
-            inputs[0] = read[relative(needed, held)]
+        if stage.counts_input:
+            inputs[0], read = self._pooled_and_counted(read, region)
         result = read
         if step.needs_output:
             result = buffers.take(
@@ -159,6 +156,18 @@ class BlockMaker:
             )
             step.compute(inputs, result, region)
         return Made(self._laid_out(result, region, buffers), self._values(read, result))
+
+    def _pooled_and_counted(self, read: np.ndarray, region: Region) -> tuple[np.ndarray, np.ndarray]:
+        """Labels count also between the windows, where they were read for this, but not in what is cropped."""
+        operation, held = self._stage.operation, input_region(self._stage.source_ports[0].reaches, region)
+        pooled = read[relative(input_region(self._step.reaches[0] or (), region), held)]
+        if isinstance(operation, Operation) and operation.placing:
+            inside = (
+                part.outer(part.inner(span))
+                for part, span in zip(operation.placing.inputs, held, strict=True)
+            )
+            return pooled, read[relative(tuple(inside), held)]
+        return pooled, read
 
     def _values(self, read: np.ndarray, result: np.ndarray) -> dict[str, np.ndarray | None]:
         operation = self._stage.operation

@@ -35,7 +35,7 @@ _prepared: dict[Hashable, _Prepared] = {}
 
 
 def run_on_device_arrays(
-    command: Command, given: Sequence[Any], method: str, options: dict[str, Any]
+    command: Command, given: Sequence[Any], method: str | None, options: dict[str, Any]
 ) -> tuple[Any, tuple[str, ...]]:
     """The output, in the library, memory order and stream of the first array; and the plan's warnings."""
     if str(options.get("device")).lower() == "cpu":
@@ -70,7 +70,7 @@ def run_on_device_arrays(
     return result, warnings
 
 
-def _snapshot(method: str, options: dict[str, Any]) -> Hashable:
+def _snapshot(method: str | None, options: dict[str, Any]) -> Hashable:
     """Unlike ==, a pickle tells 1 from True and 1.0, and holds a list as it is now. It is never loaded."""
     try:
         return pickle.dumps((method, options))

@@ -171,5 +171,5 @@ def check_room(plan: Plan) -> None:
         raise OutputError(
             path,
             f"it needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "
-            "Make room, or write it elsewhere.",
+            f"Check that the shape {plan.stored(0).shape} is what you meant; then make room, or write it elsewhere.",
         )

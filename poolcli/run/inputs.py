@@ -17,7 +17,7 @@ class OpenInput:
     def __init__(self, location: Location, *, follow_links: bool, watched: bool = False) -> None:
         entry, self.source = registry.open_input(location.path, location.pick, follow_links=follow_links)
         self.input = Input.of(location, entry, self.source)
-        self.stamp = 0
+        self._is_watched, self.stamp = watched, 0
         """Of its files as they were on opening, if it is `watched`. For a store that takes a stat a chunk."""
         try:
             self.stamp = self._stamp() if watched else 0
@@ -27,12 +27,15 @@ class OpenInput:
 
     @classmethod
     def each(cls, names: Sequence[str], options: Options) -> Iterator[Self]:
+        """The named inputs, and then the file of --like."""
         for number, spelled in enumerate(names):
             # --dataset is for X. DZDY names its own array, if it needs to.
             location = registry.locate(spelled, None if number else options.pick)
             yield cls(
                 location, follow_links=options.follow_links, watched=options.resume or not options.explain
             )
+        if options.like is not None:
+            yield cls(registry.locate(options.like), follow_links=options.follow_links)
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -43,7 +46,7 @@ class OpenInput:
             return stamp(self.source.watched_files())
 
     def check_unchanged(self) -> None:
-        if self._stamp() != self.stamp:
+        if self._is_watched and self._stamp() != self.stamp:
             raise InputError(
                 self.input.path, "it changed while it was being read. Run again once nothing writes to it."
             )

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
+import math
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from poolcli.errors import DataError, reading
 from poolcli.formats.sampling import spread_blocks
+from poolcli.model.arguments import PerAxis
 from poolcli.model.methods import METHODS
 from poolcli.model.operation import Operation
 from poolcli.model.volume import Scaling, Volume
 from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
+from poolcli.plan.levels import check_values
 from poolcli.plan.plan import Input, Plan
 
 log = logging.getLogger(__name__)
 
 MOST_LABELS = 10**6
+_MOST_FRACTIONS = 256
 _FEW_VALUES = 8
 _FLAT_SHARE = 0.6
 _VOXELS_A_BLOCK = 2**14
@@ -36,11 +42,12 @@ _Sample = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def with_method(options: Options, given: Input) -> Options:
     """The options with a method: unless they name one, mode for declared labels and avg for an image."""
-    if options.method:
+    if options.method or options.command == "convert":
         return options
     if given.location and not given.volume.labels and given.volume.dtype.kind != "c":
+        axes = resolve_axes(given.volume, options)
         with reading(given.path):
-            sign = _sign_of_labels(given, resolve_axes(given.volume, options).volume, options.memory)
+            sign = _sign_of_labels(given.within(axes.region), axes.selected, options.memory)
         if sign:
             raise DataError(
                 f"it may be a segmentation, since {sign}, but does not say so. "
@@ -60,6 +67,37 @@ def _has_fractions(given: Input, memory: int) -> bool:
     with given.open() as source, np.errstate(invalid="ignore"):
         blocks = itertools.islice(spread_blocks(source, memory), _MOST_BLOCKS)
         return any((block % 1 > 0).any() for block in blocks)
+
+
+def with_values(options: Options, given: Input, array: np.ndarray | None = None) -> Options:
+    """For fractions: the options with labels, which unless they name some are all of the input's but 0."""
+    if options.command != "fractions" or options.values:
+        return options
+    check_values(given.volume, options)
+    if given.location is None and array is None:
+        raise DataError("a shape has no labels. Name them, as with --values 1,2.")
+    volume, region, found = given.volume, resolve_axes(given.volume, options).region, set()
+    slope, intercept = volume.scaling or (1, 0)
+    with contextlib.ExitStack() as stack, reading(given.path):
+        if array is None:
+            blocks = spread_blocks(stack.enter_context(given.within(region).open()), options.memory)
+        else:
+            blocks = iter([array.transpose(volume.order)[region or ...]])
+        for block in blocks:
+            stored = values_in(block, None)
+            values = (
+                each * slope + intercept
+                for each in ([] if stored is None else stored.tolist())
+                if each != volume.fill
+            )
+            found |= {value for value in values if math.isfinite(value) and value not in (0, options.ignore)}
+            if stored is None or len(found) > _MOST_FRACTIONS:
+                raise DataError(
+                    f"it has over {_MOST_FRACTIONS} labels. Name those that you want with --values."
+                )
+    if not found:
+        raise DataError("it has no label but 0. Name those that you expect, as with --values 1.")
+    return replace(options, values=PerAxis("--values", tuple(map(Fraction, sorted(found)))))
 
 
 def _sign_of_labels(given: Input, volume: Volume, memory: int) -> str | None:

@@ -46,10 +46,10 @@ def run(
     budget = budget or make_budget(options)
     with contextlib.ExitStack() as stack, _naming(" and ".join(sources)):
         opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
-        options = labels.with_method(options, opened[0].input)
+        inputs = [each.input for each in opened[: len(sources)]]
+        options = _completed(options, inputs[0], opened[-1].input)
 
         saved = None if options.explain else read_saved(destination, options, opened)
-        inputs = [each.input for each in opened]
         plan = make_plan(
             options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)
         )
@@ -81,8 +81,15 @@ def explain_shape(options: Options, shape: Sequence[int], output: str | None) ->
         raise UsageError(f"That shape is no use: {given.volume.defect}")
     destination = None if output is None else Destination.parse(output, options)
     with _naming(f"shape {' x '.join(map(str, shape))}"):
-        plan = make_plan(labels.with_method(options, given), [given], destination, make_budget(options))
+        plan = make_plan(_completed(options, given, given), [given], destination, make_budget(options))
     return make_report(plan, "planned")
+
+
+def _completed(options: Options, given: Input, last: Input) -> Options:
+    """With what the options leave to the files: the grid of --like, the method, and the labels."""
+    if options.like is not None:
+        options = replace(options, like_volume=last.volume)
+    return labels.with_values(labels.with_method(options, given), given)
 
 
 def make_budget(options: Options) -> Budget:

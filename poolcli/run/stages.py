@@ -13,7 +13,7 @@ from poolcli.errors import InputError, reading, writing
 from poolcli.formats.base import Sink, Source
 from poolcli.kernels.scratch import scratch
 from poolcli.plan.blocks import Budget
-from poolcli.plan.plan import Plan, Spool, Stage
+from poolcli.plan.plan import Input, Plan, Spool, Stage
 from poolcli.run import guards
 from poolcli.run.blocks import BlockMaker, Buffers, Claim, Made, Supplier
 from poolcli.run.inputs import OpenInput
@@ -89,15 +89,21 @@ def _sources(
 ) -> Iterator[Source]:
     for file in stage.sources:
         with reading(file.path):
-            source = next((each.source for each in opened if each.input is file), None)
-            yield source or stack.enter_context(file.open(folder))
+            if isinstance(file, Input):
+                yield file.cut(next(each.source for each in opened if each.input.location is file.location))
+            else:
+                yield stack.enter_context(file.open(folder))
 
 
 def _verify(plan: Plan, stage: Stage, opened: Sequence[OpenInput]) -> None:
     """Check the inputs that this stage read; and those whose voxels nothing needs, with the main stage."""
-    read_by_any = [source for each in plan.stages for source in each.sources]
-    for each in opened:
-        if each.input in stage.sources or (stage.level is not None and each.input not in read_by_any):
+
+    def read_by(*stages: Stage) -> list[object]:
+        return [file.location for each in stages for file in each.sources if isinstance(file, Input)]
+
+    for each in opened[: len(plan.inputs)]:
+        location = each.input.location
+        if location in read_by(stage) or (stage.level is not None and location not in read_by(*plan.stages)):
             with reading(each.input.path):
                 each.source.verify()
 

@@ -156,7 +156,32 @@ class DistinctSpec(NamedTuple):
     """The unsigned type of the voxels' size."""
 
 
-Spec = FoldSpec | ScanSpec | SelectSpec | WinnerSpec | WindowSpec | DistinctSpec
+class WeighSpec(NamedTuple):
+    source: str
+    swapped: bool
+    result: str
+    gathers: bool
+    """The line is weighed too, and not only planes and rows."""
+    gather_lanes: int
+    """The taps that the gather takes at once; 0 for one output at a time."""
+    gather_groups: int
+    """1 if those are all its taps; 0 for any number."""
+    divides: bool
+    scaled: bool
+    keeps_constants: bool
+    """Each axis gives means at once, and equal values give that value, to the last bit."""
+    compensates: bool
+
+
+class WeightedModeSpec(NamedTuple):
+    reader: Reader
+    result: str
+    pick: Pick
+
+
+Spec = (
+    FoldSpec | ScanSpec | SelectSpec | WinnerSpec | WindowSpec | DistinctSpec | WeighSpec | WeightedModeSpec
+)
 
 
 # The records below are what kernels find behind their table pointers. All are int64 but Numbers.
@@ -214,6 +239,27 @@ class ScanHeader(NamedTuple):
     strip: int
 
 
+class WeighedHeader(NamedTuple):
+    """For weighted windows. A table's pitch is its room for each output's weights."""
+
+    planes: int
+    plane_pitch: int
+    rows: int
+    row_pitch: int
+    source_pitch: int
+    target_pitch: int
+    length: int
+    outputs: int
+    column_pitch: int
+    ring: int
+    ring_mask: int
+    ring_pitch: int
+    row_slots: int = 0
+    column_slots: int = 0
+    hash_shift: int = 0
+    hash_mask: int = 0
+
+
 class Sweep(NamedTuple):
     """The voxels in which to look for values, the length of their rows, and a range of values to pass over."""
 
@@ -232,6 +278,7 @@ class Numbers(NamedTuple):
 
 
 PLANE_FIELDS = 4
+WEIGHED_LANES = 16
 SEEN_SLOTS = 2**16
 
 NAN_SEEN = 2**8

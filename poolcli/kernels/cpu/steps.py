@@ -58,11 +58,11 @@ class ComplexStep(Step):
         self._voxels = voxels = operation.encoding
         self._prepares = bool(voxels.scaling) or voxels.omit_nan
         prepared = Encoding(voxels.value_type if self._prepares else voxels.dtype, None, voxels.omit_nan)
-        self._pairs = PoolingStep(replace(operation, encoding=prepared).as_pairs())
+        self._pairs = make_step(replace(operation, encoding=prepared).as_pairs())
         self.shape = operation.pooled_shape
         self.dtype = operation.result_type
         self.reaches = (operation.windows,)
-        self.whole_axes = self._pairs.whole_axes - 1
+        self.whole_axes = max(self._pairs.whole_axes - 1, 0)
         self._windows = operation.windows
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
@@ -88,8 +88,16 @@ class ComplexStep(Step):
 @functools.lru_cache(maxsize=32)
 def make_step(operation: Operation) -> Step:
     """The CPU supports every operation."""
+    if operation.encoding.dtype.kind == "c":
+        return ComplexStep(operation)
+    if operation.is_weighted:
+        from poolcli.kernels.cpu import weighing
+
+        if operation.method.votes:
+            return weighing.WeightedModeStep(operation)
+        return (weighing.WeightedSpreadStep if operation.upstream else weighing.WeightedStep)(operation)
     if operation.upstream is None:
-        return ComplexStep(operation) if operation.encoding.dtype.kind == "c" else PoolingStep(operation)
+        return PoolingStep(operation)
     from poolcli.kernels.cpu import gradients
 
     steps: dict[str, Callable[[Operation], Step]]

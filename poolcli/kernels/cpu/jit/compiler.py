@@ -11,7 +11,7 @@ from llvmlite import binding as llvm
 from numba import types
 
 from poolcli.errors import ResourceError
-from poolcli.kernels.cpu.jit import distinct, fold, scan, selecting, windowwise, winner
+from poolcli.kernels.cpu.jit import distinct, fold, scan, selecting, weighing, windowwise, winner
 from poolcli.kernels.cpu.jit.tools import Built
 from poolcli.kernels.cpu.specs import (
     DistinctSpec,
@@ -19,6 +19,8 @@ from poolcli.kernels.cpu.specs import (
     ScanSpec,
     SelectSpec,
     Spec,
+    WeighSpec,
+    WeightedModeSpec,
     WindowSpec,
     WinnerSpec,
 )
@@ -30,6 +32,8 @@ _BUILDERS: dict[type, Callable[[Any], Built]] = {
     WinnerSpec: winner.build,
     WindowSpec: windowwise.build,
     DistinctSpec: distinct.build,
+    WeighSpec: weighing.build,
+    WeightedModeSpec: weighing.build_mode,
 }
 
 

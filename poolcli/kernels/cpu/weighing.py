@@ -1,0 +1,532 @@
+"""The steps for weighted windows: means, sums, their gradients, and the mode."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from poolcli.kernels.cpu.launch import Launcher
+from poolcli.kernels.cpu.specs import WeighedHeader, WeighSpec, WeightedModeSpec
+from poolcli.kernels.cpu.tables import pitches
+from poolcli.kernels.scratch import address_of, scratch
+from poolcli.kernels.specs import pick_of
+from poolcli.kernels.tiling import TiledStep, dense_pitches, is_dense_from
+from poolcli.model.conversion import integer_range
+from poolcli.model.grid import relative
+from poolcli.model.operation import Encoding, Operation
+from poolcli.model.transposed import Spread, Surroundings, transposed
+from poolcli.model.volume import Region, Shape
+from poolcli.model.window import Sliding, Window, input_region, parts
+
+_FLOAT64 = np.dtype("float64")
+_KERNEL_TYPES = {np.dtype(code).name for code in "bBhHiIfd"}
+_SHORTEST_LINE = 32
+_MOST_PLAIN_TAPS = 24
+"""So many float64 additions along each axis stay within the promised 1e-14 with no compensation."""
+_PADDING = 16
+
+
+class _Axis(NamedTuple):
+    """For each output along an axis: its first input, how many it has, their weights, and their divisor."""
+
+    first: np.ndarray
+    counts: np.ndarray
+    weights: np.ndarray
+    divisors: np.ndarray
+
+
+@functools.lru_cache(maxsize=64)
+def _axis(window: Window, divides: bool) -> _Axis:
+    if isinstance(window, Spread):
+        return _transposed_axis(window, divides)
+    first, counts, weights, unit = window.weights()
+    # Unlike sum, cumsum adds in one order however many zeros follow.
+    divisors = weights.cumsum(axis=1)[:, -1] if divides else np.full(window.count, float(unit))
+    # Scaling by a power of two keeps whole weights exact, and a mean of finite values finite.
+    exponents = np.frexp(np.nextafter(divisors, 0))[1]
+    return _Axis(first, counts, np.ldexp(weights, -exponents[:, None]), np.ldexp(divisors, -exponents))
+
+
+def _transposed_axis(spread: Spread, divides: bool) -> _Axis:
+    forward, (first, counts, _) = _axis(spread.window, divides), spread.taps()
+    tap = np.arange(max(counts.max(), 1))
+    is_held = tap < counts[:, None]
+    outputs = np.where(is_held, first[:, None] + tap, 0)
+    taps = np.where(is_held, (np.arange(spread.count) + spread.skipped)[:, None] - forward.first[outputs], 0)
+    weights = np.where(is_held, forward.weights[outputs, taps] / forward.divisors[outputs], 0)
+    return _Axis(first, counts, weights, np.ones(spread.count))
+
+
+class _Tables(NamedTuple):
+    header: WeighedHeader
+    source_shape: Shape
+    target_shape: Shape
+    arrays: tuple[np.ndarray, ...]
+    addresses: tuple[int, ...]
+
+
+def _planes(axes: Sequence[_Axis], source_pitches: Shape, target_pitches: Shape) -> tuple[_Axis, np.ndarray]:
+    """The product of some axes as one, whose `first` has every tap's offset; and each output's offset."""
+    offsets: np.ndarray = np.zeros((1, 1), np.int64)
+    weights: np.ndarray = np.ones((1, 1))
+    divisors, targets = np.ones(1), np.zeros(1, np.int64)
+    for axis, source_pitch, target_pitch in zip(axes, source_pitches, target_pitches, strict=False):
+        shape = len(offsets) * len(axis.first), -1
+        own = (axis.first[:, None] + np.arange(axis.weights.shape[1])) * source_pitch
+        offsets = (offsets[:, None, :, None] + own[None, :, None, :]).reshape(shape)
+        weights = (weights[:, None, :, None] * axis.weights[None, :, None, :]).reshape(shape)
+        divisors = np.outer(divisors, axis.divisors).ravel()
+        targets = (targets[:, None] + np.arange(len(axis.first)) * target_pitch).ravel()
+    order = np.argsort(weights == 0, axis=1, kind="stable")
+    offsets, weights = (np.take_along_axis(each, order, axis=1) for each in (offsets, weights))
+    return _Axis(offsets, np.count_nonzero(weights, axis=1), weights, divisors), targets
+
+
+def _tables(
+    axes: Sequence[_Axis],
+    source_shape: Shape,
+    source_pitches: Shape,
+    target_pitches: Shape,
+    column_pitch: int,
+) -> _Tables:
+    for axis, length in zip(axes, source_shape, strict=True):
+        if (
+            axis.first.min() < 0
+            or (axis.first + axis.counts).max() > length
+            or (np.diff(axis.first[axis.counts > 0]) < 0).any()
+        ):
+            raise AssertionError(f"weights reach outside an axis of {length}")
+    *leading, rows, columns = axes
+    planes, plane_targets = _planes(leading, source_pitches, target_pitches)
+    # The gather takes four outputs at a time.
+    outputs, taps = columns.weights.shape
+    firsts, weights = np.zeros(outputs + 3, np.int64), np.zeros((outputs + 3, column_pitch))
+    firsts[:outputs], weights[:outputs, :taps] = columns.first, columns.weights
+    ring = 2 ** (rows.weights.shape[1] - 1).bit_length()
+    header = WeighedHeader(
+        planes=len(plane_targets),
+        plane_pitch=planes.weights.shape[1],
+        rows=len(rows.first),
+        row_pitch=rows.weights.shape[1],
+        source_pitch=source_pitches[-2],
+        target_pitch=target_pitches[-2],
+        length=source_shape[-1],
+        outputs=outputs,
+        column_pitch=column_pitch,
+        ring=ring,
+        ring_mask=ring - 1,
+        # Whole cache lines, and no power of two, which would put all rows in the same cache sets.
+        ring_pitch=(source_shape[-1] + column_pitch + 7) // 16 * 16 + 8,
+    )
+    arrays = (*planes, *rows, firsts, columns.counts, weights, columns.divisors, plane_targets)
+    return _with_arrays(
+        _Tables(header, source_shape, tuple(len(axis.first) for axis in axes), (), ()), header, arrays
+    )
+
+
+def _with_arrays(tables: _Tables, header: WeighedHeader, arrays: Sequence[np.ndarray]) -> _Tables:
+    held = tuple(map(np.ascontiguousarray, (np.array(header, np.int64), *arrays)))
+    return tables._replace(header=header, arrays=held, addresses=tuple(map(address_of, held)))
+
+
+class _Lines:
+    """Shows arrays to a kernel with two axes at least, and with short unpooled axes moved from last to first."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        line = len(windows) - 1
+        while line and windows[line].is_identity and windows[line].length < _SHORTEST_LINE:
+            line -= 1
+        self._order = (*range(line + 1, len(windows)), *range(line + 1))
+        self.moved = len(windows) - 1 - line
+
+    def arranged(self, windows: Sequence[Window]) -> tuple[Window, ...]:
+        return (Sliding.identity(1),) * (len(windows) == 1) + tuple(windows[axis] for axis in self._order)
+
+    def axis(self, given: int) -> int:
+        return self._order.index(given) + (len(self._order) == 1)
+
+    def view(self, array: np.ndarray) -> np.ndarray:
+        return np.atleast_2d(array.transpose(self._order))
+
+    def source(self, array: np.ndarray) -> np.ndarray:
+        view = self.view(array)
+        return view if is_dense_from(view, view.ndim - 1) else scratch.copy("lines", view)
+
+    def target(self, array: np.ndarray) -> np.ndarray:
+        view = self.view(array)
+        return (
+            view
+            if is_dense_from(view, view.ndim - 1)
+            else scratch.array("weighed lines", view.shape, view.dtype)
+        )
+
+    def deliver(self, target: np.ndarray, array: np.ndarray) -> None:
+        if not np.may_share_memory(target, array):
+            self.view(array)[...] = target
+
+    def table_bytes(self, windows: Sequence[Window], tile: Shape) -> int:
+        sizes = [(1, 1)] + [(tile[axis], windows[axis].most_taps) for axis in self._order]
+        planes = math.prod(size * taps for size, taps in sizes[:-2])
+        # They may be large beside those of plain windows, since each weight serves a whole row or plane.
+        return 2 * (2 * planes + sum(size * (taps + 4) for size, taps in sizes[-2:]))
+
+
+_Pass = tuple[bool, ...]
+"""For each axis, whether this pass weighs it."""
+
+
+@functools.lru_cache(maxsize=64)
+def _pass_tables(
+    windows: tuple[Window, ...],
+    divides: bool,
+    passes: tuple[_Pass, ...],
+    number: int,
+    each_pass_divides: bool,
+    pitches: tuple[Shape, Shape],
+    column_pitch: int,
+) -> _Tables:
+    axes, lengths = [], []
+    for axis, window in enumerate(windows):
+        is_done = any(earlier[axis] for earlier in passes[:number])
+        lengths.append(window.count if is_done else window.length)
+        own = _axis(window if passes[number][axis] else Sliding.identity(lengths[-1]), divides)
+        if not each_pass_divides:
+            own = own._replace(
+                divisors=_axis(window, divides).divisors if number == len(passes) - 1 else own.divisors
+            )
+        axes.append(own)
+    return _tables(axes, tuple(lengths), *pitches, column_pitch)
+
+
+class Weigher:
+    """Weighted sums or means of an array. `precise` is for float64 results; the rest only need a few digits."""
+
+    def __init__(self, windows: Sequence[Window], *, divides: bool, precise: bool) -> None:
+        self._windows, self._divides = tuple(windows), divides
+        self._lines = _Lines(windows)
+        self.whole_axes = self._lines.moved
+        *leading, line = arranged = self._lines.arranged(windows)
+        # An axis that grows is weighed last, so that the others have fewer voxels to weigh.
+        late = (*(window.pace < 1 for window in leading), False)
+        early = tuple(
+            not (window.is_identity or is_late) for window, is_late in zip(arranged, late, strict=True)
+        )
+        self._passes = tuple(each for each in (early, late) if any(each))
+        self._keeps_constants = precise and divides and not any(isinstance(each, Spread) for each in windows)
+        self._compensates = (
+            precise
+            and max(math.prod(each.most_taps for each in leading[:-1]), leading[-1].most_taps, line.most_taps)
+            > _MOST_PLAIN_TAPS
+        )
+        self._taps = line.most_taps
+        self._lanes = 0 if self._keeps_constants or self._compensates else 2 if self._taps <= 2 else 4
+        self._column_pitch = -(-self._taps // max(self._lanes, 1)) * max(self._lanes, 1)
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._lines.table_bytes(self._windows, tile)
+
+    def scratch_bytes(self, tile: Shape, itemsize: int) -> int:
+        spans = [Sliding(window.span(size), size) for window, size in zip(self._windows, tile, strict=True)]
+        sizes, rows = self._lines.arranged(spans), self._lines.arranged(self._windows)[-2].most_taps
+        total = 8 * (2 * rows + 2) * (max(sizes[-1].length, sizes[-1].count) + self._column_pitch + _PADDING)
+        if len(self._passes) > 1:
+            total += 8 * math.prod(
+                each.count if early else each.length
+                for each, early in zip(sizes, self._passes[0], strict=True)
+            )
+        if self._lines.moved:
+            total += itemsize * math.prod(each.length for each in sizes) + 8 * math.prod(tile)
+        return total + 16 * self.table_bytes(tile)
+
+    def run(
+        self, values: np.ndarray, out: np.ndarray, region: Region, launch: Launcher | None = None
+    ) -> None:
+        """Both arrays have one of the kernel's types. With `launch`, the results get its scaling."""
+        windows = self._lines.arranged(parts(self._windows, region))
+        source, target = self._lines.source(values), self._lines.target(out)
+        for number, weighed in enumerate(self._passes):
+            is_last = number == len(self._passes) - 1
+            shape = tuple(
+                window.count if is_now else length
+                for window, is_now, length in zip(windows, weighed, source.shape, strict=True)
+            )
+            result = target if is_last else scratch.array("weighed", shape, _FLOAT64)
+            gathers = weighed[-1]
+            column_pitch, lanes = (self._column_pitch, self._lanes) if gathers else (1, 0)
+            layout = pitches(source), pitches(result)
+            tables = _pass_tables(
+                windows, self._divides, self._passes, number, self._keeps_constants, layout, column_pitch
+            )
+            spec = WeighSpec(
+                source.dtype.name,
+                not source.dtype.isnative,
+                result.dtype.name,
+                gathers=gathers,
+                gather_lanes=lanes,
+                gather_groups=int(column_pitch == lanes),
+                divides=is_last and not self._keeps_constants,
+                scaled=is_last and launch is not None,
+                keeps_constants=self._keeps_constants,
+                compensates=self._compensates,
+            )
+            head = tables.header
+            ring_bytes = 8 * ((head.ring + 1) * head.ring_pitch + head.outputs + _PADDING)
+            list_bytes = 8 * (max(head.row_pitch, head.column_pitch) + 1)
+            (launch or _UNSCALED)(
+                spec,
+                tables,
+                source,
+                result,
+                item_bytes=(source.itemsize, result.itemsize),
+                dense_from=source.ndim - 1,
+                buffers=(ring_bytes, list_bytes, list_bytes),
+            )
+            source = result
+        self._lines.deliver(target, out)
+
+    def floats(self, name: str, values: np.ndarray, shape: Shape, region: Region) -> np.ndarray:
+        """The results as float64, in this thread's buffer of that name."""
+        if values.dtype.kind == "b":
+            values = values.view(np.uint8)
+        elif values.dtype.name not in _KERNEL_TYPES:
+            values = scratch.copy("kernel values", values, _FLOAT64)
+        self.run(values, results := scratch.array(name, shape, _FLOAT64), region)
+        return results
+
+
+_UNSCALED = Launcher(Encoding(_FLOAT64))
+
+
+def _scaled(stored: np.ndarray, encoding: Encoding) -> np.ndarray:
+    if encoding.scaling is None:
+        return stored != 0 if stored.dtype.kind == "b" else stored
+    values = scratch.copy("scaled", stored, _FLOAT64)
+    values *= encoding.scaling.slope
+    values += encoding.scaling.intercept
+    return values
+
+
+def _ignored(stored: np.ndarray, encoding: Encoding) -> np.ndarray:
+    return stored == stored.dtype.type(encoding.ignore)
+
+
+def _counted(stored: np.ndarray, encoding: Encoding) -> np.ndarray:
+    if encoding.ignore is None:
+        return stored == stored
+    return (
+        ~_ignored(stored, encoding) & (stored == stored) if encoding.omit_nan else ~_ignored(stored, encoding)
+    )
+
+
+class WeightedStep(TiledStep):
+    """A mean or sum. One kernel call serves the usual types; NumPy prepares and finishes the others."""
+
+    tile_bytes = 2**22
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation)
+        self._encoding = encoding = operation.encoding
+        self._divides, self._overshoots = operation.method.divides, operation.overshoots
+        values, result = encoding.value_type, operation.result_type
+        self._is_wide = (
+            values.kind in "iu" and values.itemsize == 8 and result.kind in "biu" and self._divides
+        )
+        precise = encoding.dtype.itemsize == 8 or result.itemsize > 4
+        self._weigher = Weigher(operation.windows, divides=self._divides, precise=precise)
+        self._is_direct = (
+            encoding.dtype.name in _KERNEL_TYPES
+            and not encoding.skips
+            and not (encoding.scaling and (precise or not self._divides))
+        )
+        fits = not operation.must_fit or (result == np.float32 and values.kind != "f")
+        self.kernel_type = result if self._is_direct and fits and result.name in _KERNEL_TYPES else _FLOAT64
+        if self._is_wide:
+            self.kernel_type = values
+        self._launch = Launcher(encoding) if encoding.scaling else None
+        self.dense_from, self.whole_axes = len(self.shape) - 1, self._weigher.whole_axes
+
+    def working_bytes(self, tile: Shape) -> int:
+        prepared = 0 if self._is_direct else 20 * self._input_voxels(tile) + 48 * math.prod(tile)
+        return prepared + self._weigher.scratch_bytes(tile, 8)
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._weigher.table_bytes(tile)
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        if self._is_direct:
+            self._weigher.run(inputs[0], target, region, self._launch)
+        else:
+            with np.errstate(all="ignore"):
+                self._prepared(inputs[0], target, region)
+        if self._overshoots and target.dtype == _FLOAT64 and self.dtype.kind in "biu":
+            lowest, highest = integer_range(self.dtype)
+            target.clip(lowest, highest if highest < 2**53 else math.nextafter(highest, 0), out=target)
+
+    def _prepared(self, stored: np.ndarray, target: np.ndarray, region: Region) -> None:
+        encoding, values = self._encoding, _scaled(stored, self._encoding)
+        present = None
+        if encoding.skips:
+            counted = _counted(stored, encoding)
+            values = np.where(counted, values, values.dtype.type(0))
+            present = self._weigher.floats("present", counted, target.shape, region)
+
+        def weighed(name: str, part: np.ndarray) -> np.ndarray:
+            results = self._weigher.floats(name, part, target.shape, region)
+            if present is not None and self._divides:
+                np.divide(results, present, out=results, where=present != 0)
+            return results
+
+        if self._is_wide:
+            # With a signed lower half, small values have no upper one, and lose no digit to it.
+            lower = values.astype(np.int32)
+            upper = weighed("upper", (values >> 32).astype(_FLOAT64) + (lower < 0))
+            target[...] = _joined(upper, weighed("lower", lower), target.dtype)
+        else:
+            target[...] = weighed("means", values)
+            if target.dtype.kind == "f":
+                target[np.isnan(target)] = np.nan
+        if present is not None and (is_empty := present == 0).any():
+            if encoding.omit_nan:
+                target[is_empty] = np.nan
+            if encoding.omit_nan and encoding.ignore is not None:
+                is_empty &= (
+                    self._weigher.floats("means", _ignored(stored, encoding), target.shape, region) != 0
+                )
+            if encoding.ignore is not None:
+                target[is_empty] = encoding.fill if encoding.scaling else encoding.ignore
+
+
+def _joined(upper: np.ndarray, lower: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`upper * 2**32 + lower`, rounded half to even and held to the range of a 64-bit type."""
+    whole = np.rint(upper)
+    rest = np.rint((upper - whole) * 2**32 + lower).astype(np.int64)
+    high, (lowest, highest) = whole.astype(np.int64) + (rest >> 32), integer_range(dtype)
+    results = ((high << 32) + (rest & 0xFFFFFFFF)).view(dtype)
+    results[high < lowest >> 32], results[high > highest >> 32] = lowest, highest
+    return results
+
+
+class WeightedSpreadStep(TiledStep):
+    """The gradient of a mean or sum: a weighted sum over the transposed windows."""
+
+    tile_bytes = WeightedStep.tile_bytes
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation)
+        assert operation.upstream
+        self._operation, self._upstream = operation, operation.upstream
+        self._holders = tuple(map(transposed, operation.windows))
+        self._surroundings = tuple(map(Surroundings, operation.windows))
+        divides, precise = operation.method.divides, self.dtype.itemsize > 4
+        self._forward = Weigher(operation.windows, divides=divides, precise=precise)
+        self._spread = Weigher(self._holders, divides=divides, precise=precise)
+        if self.kernel_type == np.float16:
+            self.kernel_type = _FLOAT64
+        self.dense_from = len(self.shape) - 1
+
+    def working_bytes(self, tile: Shape) -> int:
+        windows = tuple(window.span(size) for window, size in zip(self._holders, tile, strict=True))
+        working = self._spread.scratch_bytes(tile, 8) + 24 * math.prod(windows)
+        if self._operation.encoding.skips:
+            working += 3 * self._input_voxels(tile) + self._forward.scratch_bytes(windows, 1)
+        return working
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._spread.table_bytes(tile)
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        operation, gradient = self._operation, _scaled(inputs[-1], self._upstream)
+        windows, around = input_region(self._holders, region), input_region(self._surroundings, region)
+        counted = _counted(inputs[0], operation.encoding) if operation.encoding.skips else None
+        if counted is not None and operation.method.divides:
+            held = relative(input_region(operation.windows, windows), around)
+            present = self._forward.floats("present", counted[held], gradient.shape, windows)
+            gradient = np.divide(gradient, present, out=np.zeros(present.shape), where=present != 0)
+        if gradient.dtype.name not in _KERNEL_TYPES:
+            gradient = scratch.copy("kernel values", gradient, _FLOAT64)
+        self._spread.run(gradient, target, region)
+        if counted is not None:
+            np.copyto(target, 0, where=~counted[relative(region, around)])
+
+
+@functools.lru_cache(maxsize=64)
+def _mode_tables(
+    windows: tuple[Window, ...], pitches: tuple[Shape, Shape], slots: Shape, most_values: int
+) -> _Tables:
+    """Weights count in voxels here, since ties are judged in those."""
+    axes = []
+    for window in windows:
+        first, counts, weights, unit = window.weights()
+        axes.append(_Axis(first, counts, weights / unit, weights.cumsum(axis=1)[:, -1] / unit))
+    columns = axes[-1]
+    tables = _tables(axes, tuple(window.length for window in windows), *pitches, columns.weights.shape[1])
+    from_zero = [axis._replace(first=axis.first * 0) for axis in axes[:-2]]
+    plane_slots = _planes(from_zero, slots, slots)[0].first
+    middles = columns.first + (columns.counts - 1) // 2
+    shares = (columns.weights / columns.divisors[:, None]).astype(np.float32)
+    hash_bits = most_values.bit_length() + 1
+    header = tables.header._replace(
+        row_slots=slots[-2], column_slots=slots[-1], hash_shift=64 - hash_bits, hash_mask=2**hash_bits - 1
+    )
+    return _with_arrays(tables, header, (*tables.arrays[1:], plane_slots, middles, shares))
+
+
+class WeightedModeStep(TiledStep):
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(operation)
+        self._windows, self._lines = operation.windows, _Lines(operation.windows)
+        self._launch = Launcher(operation.encoding)
+        self._spec = WeightedModeSpec(self._launch.reader, self.kernel_type.name, pick_of(operation))
+        self._itemsize = operation.encoding.dtype.itemsize
+        self._most_values = min(operation.most_voxels, 256**self._itemsize)
+        arranged = self._lines.arranged(self._windows)
+        self._rows = math.prod(window.most_taps for window in arranged[:-1]) + 2
+        slots = [0] * len(arranged)
+        in_order = dense_pitches([self._windows[axis].most_taps for axis in operation.tie_order])
+        for axis, pitch in zip(operation.tie_order, in_order, strict=True):
+            slots[self._lines.axis(axis)] = pitch
+        self._slots = tuple(slots)
+        self.dense_from = len(self.shape) - 1
+
+    def working_bytes(self, tile: Shape) -> int:
+        longest = max(window.span(size) for window, size in zip(self._windows, tile, strict=True))
+        copied = (self._input_voxels(tile) * self._itemsize + 8 * math.prod(tile)) * bool(self._lines.moved)
+        return (
+            28 * self._rows
+            + 64 * self._most_values
+            + 4 * longest
+            + 8 * max(tile)
+            + copied
+            + 16 * self.table_bytes(tile)
+        )
+
+    def table_bytes(self, tile: Shape) -> int:
+        return self._lines.table_bytes(self._windows, tile)
+
+    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
+        source, lines = self._lines.source(inputs[0]), self._lines.target(target)
+        windows = self._lines.arranged(parts(self._windows, region))
+        tables = _mode_tables(windows, (pitches(source), pitches(lines)), self._slots, self._most_values)
+        head, rows, values = tables.header, 8 * self._rows, 8 * self._most_values
+        self._launch(
+            self._spec,
+            tables,
+            source,
+            lines,
+            item_bytes=(self._itemsize, self.kernel_type.itemsize),
+            dense_from=source.ndim - 1,
+            buffers=(
+                *[rows] * 4,
+                4 * head.length,
+                8 * head.outputs + 8,
+                8 * head.hash_mask + 8,
+                values,
+                values,
+                2 * values,
+            ),
+        )
+        self._lines.deliver(lines, target)
