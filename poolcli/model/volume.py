@@ -42,6 +42,12 @@ class Channel(NamedTuple):
     """In scaled values."""
 
 
+class Regridded(NamedTuple):
+    """A native header whose axes are no longer the volume's. What it says of the values and world still holds."""
+
+    native: object
+
+
 @dataclass(frozen=True)
 class Volume:
     shape: Shape

@@ -15,7 +15,7 @@ from poolcli.model.boxes import FORGIVEN, Boxes, Footprint
 from poolcli.model.geometry import IndexMap, Placement
 from poolcli.model.placing import Part
 from poolcli.model.units import convert_length
-from poolcli.model.volume import SPATIAL, Channel, Volume
+from poolcli.model.volume import SPATIAL, Channel, Regridded, Volume
 from poolcli.model.window import PoolingWindow, Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import values_by_axis
@@ -267,7 +267,7 @@ def _on_grid_of(
         geometry=replace(
             wanted, placements=tuple(placements), unit=wanted.unit or own.unit, time_unit=own.time_unit
         ),
-        native=None,
+        native=Regridded(output.native),
     )
     return arranged, axes
 
@@ -284,7 +284,7 @@ def _with_label_axis(output: Volume, labels: Sequence[Fraction | float]) -> Volu
         axes=output.axes.replace("c", "n") + "c",
         geometry=replace(output.geometry, placements=(*output.geometry.placements, Placement())),
         channels=tuple(Channel(str(as_number(label))) for label in labels),
-        native=None,
+        native=output.native if isinstance(output.native, Regridded) else Regridded(output.native),
     )
 
 

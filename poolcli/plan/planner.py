@@ -8,7 +8,7 @@ from dataclasses import replace
 from poolcli.errors import writing
 from poolcli.formats.base import Layout, Target
 from poolcli.model.arguments import PerAxis
-from poolcli.model.volume import Volume
+from poolcli.model.volume import Regridded, Volume
 from poolcli.options import Options
 from poolcli.plan.axes import check_names, values_by_axis
 from poolcli.plan.blocks import Budget
@@ -98,7 +98,7 @@ def _target(volume: Volume, options: Options, given: Input, destination: Destina
         destination.suffix,
         name=destination.location.pick
         or (given.name if given.format and given.format.names_output else None),
-        same_format=same_format and (volume.native is not None or given.volume.native is None),
+        same_format=same_format and not isinstance(volume.native, Regridded),
         compress=options.compress,
         inherited_compression=given.compression if same_format else None,
         chunks=_chunk_lengths(options.chunks, volume),

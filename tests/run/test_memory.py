@@ -4,6 +4,7 @@ import itertools
 import subprocess
 import sys
 
+import nibabel
 import numpy as np
 import pytest
 
@@ -36,3 +37,10 @@ def test_the_peak_resident_memory(tmp_path):
         (tmp_path / source).unlink()
     for command in (["mode", "--factor", 2], ["pyramid"]):
         assert peak(*command, "-f", tmp_path / chain[-1], tmp_path / "f.zarr") < (16 + 250) * MIB, command
+    # Flipped and swapped against a stream that cannot go back.
+    assert peak("convert", tmp_path / chain[-1], tmp_path / "g.nii.gz") < (16 + 250) * MIB
+    like = nibabel.Nifti1Image(np.zeros((70, 500, 500), "u1"), None)
+    like.set_sform([[0, 0, -2.05, 1023], [0, 2.05, 0, 0], [-2.3, 0, 0, 159], [0, 0, 0, 1]], 2)
+    nibabel.save(like, tmp_path / "like.nii.gz")
+    paths = (tmp_path / name for name in ("like.nii.gz", "g.nii.gz", "h.nii.gz"))
+    assert peak("avg", "--like", *paths) < (16 + 250) * MIB

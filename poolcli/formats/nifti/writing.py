@@ -47,7 +47,7 @@ from poolcli.model.access import Access
 from poolcli.model.geometry import IndexMap
 from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length, convert_time
-from poolcli.model.volume import Volume
+from poolcli.model.volume import Regridded, Volume
 
 _TYPES = (
     *("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
@@ -71,11 +71,17 @@ _ALWAYS_KEPT = (
 
 def plan_output(volume: Volume, target: Target) -> Layout:
     gzipped = gzip_by_suffix(target, target.suffix.endswith(".gz"))
-    native = volume.native if isinstance(volume.native, Native) else None
+    is_regridded = isinstance(volume.native, Regridded)
+    native = volume.native.native if isinstance(volume.native, Regridded) else volume.native
+    native = native if isinstance(native, Native) else None
     given = widen_type(volume, target, _TYPES)
     given = given.in_unit(_NEAREST_UNIT.get(given.geometry.unit or "", given.geometry.unit or ""))
     packed = _packs_colour(given, native)
-    stored, moved_from = _keep_axes(given, native, packed) if native else _move_axes(given, target, packed)
+    # Labels' shares follow the spatial axes at once, as in FSL's and SPM's tissue maps.
+    if native and (not is_regridded or given.axes == "xyzc"):
+        stored, moved_from = _keep_axes(given, native, packed)
+    else:
+        stored, moved_from = _move_axes(given, target, packed)
     grid = stored.shape[:-1] if packed else stored.shape
     if len(grid) > _MAX_AXES:
         raise OutputError(target.path, f"NIfTI holds {_MAX_AXES} axes, not {len(grid)}. Write .npy or .h5.")
@@ -87,6 +93,8 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     with np.errstate(all="ignore"):
         unit = volume.geometry.unit
         kept = _inherit(header, native, given, unit) if native else _fill(header, stored, packed)
+        if native and is_regridded:
+            _place(header, stored, int(native.header["sform_code"] or native.header["qform_code"]))
         header["dim"] = (len(grid), *grid, *[1] * (_MAX_AXES - len(grid)))
         header.set_data_dtype(COLOUR_TYPES[stored.shape[-1]] if packed else stored.dtype)
         header["scl_slope"], header["scl_inter"] = stored.scaling or (1, 0)
@@ -161,7 +169,8 @@ def _inherit(header: Nifti1Header, native: Native, volume: Volume, stated_unit: 
     maps = [placement.index_map for placement in volume.geometry.placements[: len(old_shape)]]
     maps += [IndexMap()] * (_MAX_AXES - len(maps))
 
-    _move_forms(header, old, volume, maps[:3], stated_unit)
+    if not isinstance(volume.native, Regridded):
+        _move_forms(header, old, volume, maps[:3], stated_unit)
     for axis in range(3, len(old_shape)):
         header["pixdim"][axis + 1] = float(old["pixdim"][axis + 1]) * maps[axis].step
         if volume.geometry.restated and volume.geometry.placements[axis].spacing:
@@ -218,16 +227,15 @@ def _move_forms(
         header["srow_x"], header["srow_y"], header["srow_z"] = (forms["s"] @ to_input)[:3]
 
 
-def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> set[str]:
-    """Describe a volume from another format, and name what is kept."""
+def _place(header: Nifti1Header, volume: Volume, code: int = 0) -> None:
+    """Write the volume's own geometry. `code` names its world, if that is known."""
     geometry = volume.geometry
     affine = geometry.ras_affine(volume.xyz)
     sizes = np.linalg.norm(affine[:3, :3], axis=0)
-    code = SCANNER if geometry.oriented and geometry.anatomical else ALIGNED
+    code = code or (SCANNER if geometry.oriented and geometry.anatomical else ALIGNED)
     header.set_sform(affine, code)
     header["pixdim"][1:4] = sizes
-    if is_square(affine):  # A qform cannot hold shear.
-        header.set_qform(affine, code)
+    header.set_qform(affine if is_square(affine) else None, code * is_square(affine))  # It cannot hold shear.
 
     time, given_unit = volume.placement("t"), geometry.time_unit or "s"
     time_unit = _NEAREST_TIME_UNIT.get(given_unit, given_unit)
@@ -236,6 +244,10 @@ def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> set[str]:
     time_code = TIME_CODES[time_unit] if time.spacing and geometry.time_unit else 0
     header["xyzt_units"] = LENGTH_CODES.get(geometry.unit or "", 0) | time_code
 
+
+def _fill(header: Nifti1Header, volume: Volume, packed: bool) -> set[str]:
+    """Describe a volume from another format, and name what is kept."""
+    _place(header, volume)
     if volume.labels:
         header["intent_code"] = LABEL_INTENTS[0]
     elif not packed and volume.ndim == 5 and volume.shape[4] > 1:
