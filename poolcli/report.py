@@ -158,6 +158,8 @@ def _metadata_dropped(plan: Plan) -> list[str]:
         kept &= plan.outputs[0].layout.kept | by_name
     if level.output.fill is not None and math.isnan(level.output.fill):
         kept.add(Fact.FILL_VALUE)  # NaN needs no declaring.
+    if plan.options.values:
+        kept.add(Fact.LABELS)  # They are the channels.
     own, restated = set(plan.inputs[0].volume.metadata), set(level.input.metadata)
     # Names from --axes are not the file's to lose, and they overrule its own.
     return sorted((own | restated) - kept - ({Fact.AXIS_NAMES} - (own & restated)))

@@ -35,7 +35,9 @@ class OpenInput:
                 location, follow_links=options.follow_links, watched=options.resume or not options.explain
             )
         if options.like is not None:
-            yield cls(registry.locate(options.like), follow_links=options.follow_links)
+            yield cls(
+                registry.locate(options.like), follow_links=options.follow_links, watched=options.resume
+            )
 
     @property
     def files(self) -> tuple[Path, ...]:

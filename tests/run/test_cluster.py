@@ -106,6 +106,8 @@ def failure(address, source="in.npy", output="out.zarr"):
             "out.zarr",
         ),
         (["backward", "--method", *POOL, "--chunks", "8,32,32", "in.npy", "dzdy.npy"], "out.zarr"),
+        (["avg", "--like", "like.nii", *POOL[3:], *CHUNKS, "in.nii.gz"], "out.zarr"),
+        (["max", "--region", "z=3:", "--factor", 1.5, *POOL[3:], *CHUNKS, "in.npy"], "out.zarr"),
     ],
 )
 def test_the_output_equals_the_local_one(tmp_path, monkeypatch, cluster, submitted, arguments, name):
@@ -113,6 +115,8 @@ def test_the_output_equals_the_local_one(tmp_path, monkeypatch, cluster, submitt
     image.header.extensions.append(nibabel.nifti1.Nifti1Extension("comment", b"a large header " * 8000))
     nibabel.save(image, "in.nii.gz")
     np.save("dzdy.npy", VALUES[::2, ::2, ::2])
+    flipped = nibabel.affines.from_matvec(np.diag([-2.2, 1.7, -1.4]), (95, 0, 30))
+    nibabel.save(nibabel.Nifti1Image(np.zeros((44, 40, 24), "u1"), flipped), "like.nii")
     with monkeypatch.context() as patch:
         patch.setattr(ZarrSink, "encode", None)  # Only workers write chunks.
         invoke(*arguments, name, "--scheduler", cluster.address)

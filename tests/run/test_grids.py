@@ -335,3 +335,12 @@ def test_python_does_what_the_commands_do():
         VALUES, "avg", voxel_size=2, spacing=nibabel.load("in.nii").header.get_zooms(), axes="xyz"
     )
     np.testing.assert_allclose(in_memory, load("a.nii"), atol=1)
+
+
+def test_labels_that_are_cropped_away_are_lost_but_not_those_outside_a_region():
+    labels = np.ones((40, 40, 40), "u1")
+    labels[0, 0, 0], labels[20, 20, 20], labels[10:14, 10:14, 10:14] = 7, 8, 9
+    save("in.nii", labels, np.eye(4))
+    flags = ("--memory", "200K", "-f", "in.nii", "out.nii")
+    assert report("mode", "--voxel-size", 2.5, "--size", 10, *flags)["labels_lost"] == [7, 8]
+    assert report("mode", "--voxel-size", 2.5, "--region", "x=5:", *flags)["labels_lost"] == [8]

@@ -424,3 +424,17 @@ def test_a_mode_of_only_nan_has_no_labels_to_record(tmp_path):
     run = Run(tmp_path, ["mode", "--factor", 2])
     np.save(run.source, np.full((4, 4, 4), np.nan, "f4"))
     assert report(*run.arguments, "--resume")["labels_lost"] == []
+
+
+def test_a_run_like_another_file_resumes_unless_that_has_changed(tmp_path):
+    like = nibabel.Nifti1Image(np.zeros((50, 50, 20), "u1"), np.diag([2.5, 2.5, 2.5, 1]))
+    nibabel.save(like, tmp_path / "like.nii")
+    run = Run(tmp_path, ["avg", "--like", tmp_path / "like.nii", *SMALL_BLOCKS], "in.nii")
+    invoke(*run.arguments[:-1], tmp_path / "whole.zarr")
+    run.resume("--threads", 1, fail_after=3)
+    assert report(*run.arguments, "--resume")["blocks_reused"] == 3
+    run.check([zarr.open_array(tmp_path / "whole.zarr" / "0")[...]])
+    shutil.rmtree(run.output)
+    run.resume("--threads", 1, fail_after=3)
+    nibabel.save(like.slicer[::-1], tmp_path / "like.nii")
+    assert "changed" in run.refusal()
