@@ -10,7 +10,7 @@ import numpy as np
 
 from poolcli.errors import DataError
 from poolcli.model.conversion import integer_range, natural_type
-from poolcli.model.operation import Copy, Encoding, Operation, nominal_voxels, part_type
+from poolcli.model.operation import Copy, Encoding, Operation, nominal_voxels
 from poolcli.model.placing import Placing
 from poolcli.model.volume import Scaling, Volume
 from poolcli.model.window import Sliding
@@ -125,7 +125,7 @@ def _holding_results(volume: Volume, operation: Operation) -> Volume:
 def _padding_value(options: Options, dtype: np.dtype, scaling: Scaling | None) -> int | float:
     if isinstance(options.fill, float) and dtype.kind in "fc":
         return options.fill
-    stored = _stored_value(options.fill, part_type(dtype) if dtype.kind == "c" else dtype, scaling)
+    stored = _stored_value(options.fill, dtype, scaling)
     if stored is None:
         raise DataError(
             f"the output is {dtype.name}, which cannot hold {float(options.fill):g}. "
@@ -206,9 +206,9 @@ def _encoding(volume: Volume, options: Options, *, scaled: bool) -> tuple[Encodi
 def _stored_value(value: Fraction | float, dtype: np.dtype, scaling: Scaling | None) -> int | float | None:
     """The stored value that stands for `value`, if there is one."""
     wanted = (value - scaling.intercept) / scaling.slope if scaling else value
-    if dtype.kind == "f":
+    if dtype.kind in "fc":
         with np.errstate(over="ignore"):
-            nearest = float(dtype.type(float(wanted)))
+            nearest = float(dtype.type(float(wanted)).real)
         return nearest if math.isfinite(nearest) == math.isfinite(wanted) else None
     if not math.isfinite(wanted):
         return None
