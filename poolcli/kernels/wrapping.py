@@ -27,6 +27,10 @@ class PlacedStep(Step):
         more = tuple(Part(0, length, length) for length in step.shape[len(outputs) :])
         self._step = step
         self._target = inputs if operation.upstream else outputs + more
+        if operation.upstream and any(part.start == part.length for part in outputs):
+            # The grid misses the input, so no gradient reaches it. What is read must still exist.
+            self._target = tuple(replace(part, start=part.length) for part in inputs)
+            outputs = tuple(replace(part, start=0) for part in outputs)
         sources = (inputs + (Part(0, 1, 1),) * len(more), outputs)
         self._inputs = [
             (reaches, own) for reaches, own in zip(step.reaches, sources, strict=False) if reaches
