@@ -127,7 +127,7 @@ def print_row(name: str, ours: float, moved: int, copy_rate: float, *theirs: flo
 def options_of(case: Case) -> dict[str, Any]:
     options = {"method": case.method, "axes": "nc" + "zyx"[5 - len(case.shape) :], "count_pad": True}
     if case.size:
-        return options | {"size": case.size}
+        return options | {"size": case.size, "weights": "equal"}
     return options | {"kernel": case.kernel, "stride": case.stride, "padding": case.padding}
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from poolcli.errors import DataError, UsageError
 from poolcli.kernels.cuda.gpu import Gpu, open_gpu
 from poolcli.kernels.cuda.libraries import Layout, library_of
+from poolcli.kernels.cuda.program import Buffer, View
 from poolcli.kernels.cuda.steps import ResidentRun
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.operation import Operation
@@ -38,6 +39,8 @@ def run_on_device_arrays(
     command: Command, given: Sequence[Any], method: str | None, options: dict[str, Any]
 ) -> tuple[Any, tuple[str, ...]]:
     """The output, in the library, memory order and stream of the first array; and the plan's warnings."""
+    if command == "fractions":
+        raise UsageError("fractions takes no array on the GPU. Copy it to the host, for the CPU or for cuda.")
     if str(options.get("device")).lower() == "cpu":
         raise UsageError(
             "The array is on the GPU, but device='cpu'. Copy it to the host, or leave device out."
@@ -85,7 +88,10 @@ def _prepare(options: Options, layouts: Sequence[Layout]) -> _Prepared:
     gpu, volumes = open_gpu(ordinal), [_volume(layout) for layout in layouts]
     (level,) = make_plan(options, [*map(Input, volumes)]).levels
     assert isinstance(level.operation, Operation)
-    run = ResidentRun(gpu, level.operation, [level.input.to_storage(layout.pitches) for layout in layouts])
+    views = [View(level.input.to_storage(layout.pitches), Buffer(at)) for at, layout in enumerate(layouts)]
+    if level.region:
+        views[0] = views[0].moved([part.start for part in level.region], layouts[0].dtype.itemsize)
+    run = ResidentRun(gpu, level.operation, views)
     stored_pitches = dense_pitches(run.shape)
     pitches = tuple(stored_pitches[level.input.order.index(axis)] for axis in range(len(run.shape)))
     result = Layout(level.output.shape, pitches, level.operation.result_type, ordinal)

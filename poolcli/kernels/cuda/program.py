@@ -27,9 +27,10 @@ from poolcli.kernels.cuda.specs import (
     SelectJob,
 )
 from poolcli.kernels.tiling import dense_pitches
+from poolcli.model.boxes import Boxes
 from poolcli.model.conversion import convert_into, sum_overflow
 from poolcli.model.volume import Shape
-from poolcli.model.window import Adaptive, PoolingWindow, Sliding
+from poolcli.model.window import PoolingWindow, Sliding
 
 # Up to here, reading voxels again from the cache is cheaper than a trip through memory between passes.
 _MOST_OVERLAPPING_TAPS = 32
@@ -66,12 +67,16 @@ class Along(NamedTuple):
         return self.length + self.outputs + margins + 2 * pattern.stride
 
 
-def pooling(whole: PoolingWindow, part: PoolingWindow) -> Along:
+def pooling(whole: PoolingWindow, part: PoolingWindow, divides: bool = False) -> Along:
     if whole.is_identity:
         return Along.identity(part.length)
-    if isinstance(part, Adaptive):
-        pattern = Pattern("adaptive", whole.most_taps, full=False)
-        extent = Extent(part.length, part.skipped * part.voxels % part.outputs, 0, part.voxels, part.outputs)
+    if isinstance(part, Boxes):
+        pattern = Pattern("boxes", whole.most_taps, full=False, weighted=whole.is_weighted)
+        # Any scale cancels in a mean, and a power of two keeps its weights exact.
+        scale = 1 / (2 ** part.unit.bit_length() if divides else part.unit)
+        extent = Extent(
+            part.length, -part.start, 0, part.step, part.width, part.unit, part.least, part.most, scale
+        )
     else:
         assert isinstance(whole, Sliding) and isinstance(part, Sliding)
         full = whole.low == 0 and _last_end(whole) <= whole.length
@@ -80,20 +85,24 @@ def pooling(whole: PoolingWindow, part: PoolingWindow) -> Along:
     return Along(part.length, part.count, pattern, extent, whole.overlap if whole.count > 1 else 1.0)
 
 
-def holding(whole: PoolingWindow, part: PoolingWindow, skipped: int, count: int) -> Along:
+def holding(whole: PoolingWindow, part: PoolingWindow, skipped: int, count: int, divides: bool) -> Along:
     """The windows of `part` that hold each of `count` voxels, from its voxel number `skipped` on."""
     if whole.is_identity:
         return Along.identity(count)
-    _, _, pattern, extent, _ = pooling(whole, part)
+    _, _, pattern, extent, _ = pooling(whole, part, divides)
     if isinstance(whole, Sliding):
         taps = -(-whole.extent // (whole.stride * whole.holder_step))
         full = whole.kernel == whole.stride and whole.dilation == 1 and not whole.dropped
-        low = extent.low + skipped
+        extent = extent._replace(low=extent.low + skipped)
     else:
-        taps, full = math.ceil(1 / whole.pace) + 1, False
-        low = extent.low - skipped * extent.outputs
+        assert isinstance(whole, Boxes)
+        # The boxes that start within reach of a voxel, and those that are held at either end.
+        last, shift = whole.start + (whole.count - 1) * whole.step, skipped * whole.unit
+        ranges = whole.unit + whole.width - 1, whole.least - whole.start, last - whole.most
+        taps, full = sum(-(-max(each, 0) // whole.step) for each in ranges), False
+        extent = extent._replace(low=extent.low + shift, least=extent.least - shift, most=extent.most - shift)
     pattern = pattern._replace(taps=min(taps, whole.count), full=full, transposed=True)
-    return Along(part.count, count, pattern, extent._replace(length=part.count, low=low), math.inf)
+    return Along(part.count, count, pattern, extent._replace(length=part.count), math.inf)
 
 
 def paired(holders: Along) -> Along:

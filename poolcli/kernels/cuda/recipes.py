@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -37,6 +38,7 @@ from poolcli.kernels.cuda.specs import (
 )
 from poolcli.kernels.specs import Reader, pick_of
 from poolcli.kernels.tiling import dense_pitches
+from poolcli.model.boxes import Boxes
 from poolcli.model.conversion import integer_range, kernel_result_type
 from poolcli.model.operation import Encoding, Operation, part_type
 from poolcli.model.transposed import Surroundings, transposed
@@ -64,6 +66,8 @@ class Recipe:
         self._reader = _reader(operation.encoding)._replace(is_complex=self._is_complex)
         self._numbers = _numbers(operation.encoding)
         self._exact = kernel_result_type(operation)
+        if operation.is_weighted and operation.method.grows and operation.must_fit:
+            self._exact = np.dtype("float64")
         _refuse_unsupported(operation)
 
     def program(self, region: Region, inputs: Sequence[View], out: View) -> Program:
@@ -96,7 +100,8 @@ class Recipe:
         return [window.part(part) for window, part in zip(self._operation.windows, outputs, strict=True)]
 
     def _axes(self, outputs: Region) -> list[Along]:
-        return list(map(pooling, self._operation.windows, self._parts(outputs)))
+        along = functools.partial(pooling, divides=self._operation.method.divides)
+        return list(map(along, self._operation.windows, self._parts(outputs)))
 
     def _weighed(self, axes: Sequence[Along]) -> list[Along]:
         """A divisor that does not vary is compiled in."""
@@ -128,7 +133,8 @@ class Recipe:
         around = input_region([Surroundings(window) for window in operation.windows], region)
         skipped = _corner(region, held)
         axes = self._axes(outputs)
-        holders = list(map(holding, operation.windows, self._parts(outputs), skipped, region_shape(region)))
+        along = functools.partial(holding, divides=operation.method.divides)
+        holders = list(map(along, operation.windows, self._parts(outputs), skipped, region_shape(region)))
         windows_x, own_x = (
             x.moved(_corner(inner, around), operation.encoding.dtype.itemsize) for inner in (held, region)
         )
@@ -160,10 +166,14 @@ class Recipe:
         self, program: Program, axes: Sequence[Along], x: View, holders: Sequence[Along], gathered: Operands
     ) -> None:
         operation, reader, skips = self._operation, self._upstream, self._reader.skips
+        weighted = operation.is_weighted
         if operation.method.divides:
             weights = [fixed_weight(window, operation.count_pad) for window in operation.windows]
             if skips or None in weights:
-                job = FoldJob(Reduction("count", self._reader, "int64"), "mean share", "float64", own=reader)
+                count = Reduction(
+                    "count", self._reader, "float64" if weighted else "int64", weighted=weighted
+                )
+                job = FoldJob(count, "mean share", "float64", own=reader)
                 gathered = self._shares(program, job, axes, x if skips else None, gathered)
                 reader = Reader("float64")
             else:
@@ -172,7 +182,9 @@ class Recipe:
                 gathered = gathered._replace(
                     numbers=Numbers(numbers.slope / weight, numbers.intercept / weight)
                 )
-        job = FoldJob(Reduction("float sum", reader, "float64"), "gradient", self._exact.name)
+        job = FoldJob(
+            Reduction("float sum", reader, "float64", weighted=weighted), "gradient", self._exact.name
+        )
         if skips:
             program.fold(job._replace(own=self._reader), holders, gathered)
         else:
@@ -241,16 +253,19 @@ class Recipe:
 def _refuse_unsupported(operation: Operation) -> None:
     """The GPU supports every operation but these."""
     name, voxels = operation.method.name, operation.most_voxels
+    advice = "Use --device cpu, with any array on the host."
+    if any(
+        isinstance(each, Boxes) and each.weighing not in ("equal", "overlap") for each in operation.windows
+    ):
+        raise DataError(f"on cuda, {name} has no --filter. {advice}")
     if operation.method.family == "select" and voxels > MOST_UNROLLED_TAPS:
         raise DataError(
-            f"on cuda, {name} takes windows of up to {MOST_UNROLLED_TAPS} voxels, and these have {voxels}. "
-            "Use --device cpu."
+            f"on cuda, {name} takes windows of up to {MOST_UNROLLED_TAPS} voxels, and these have {voxels}. {advice}"
         )
     is_wide = operation.encoding.value_type.kind in "iu" and operation.encoding.dtype.itemsize >= 4
     if operation.fold_kind in ("mean", "sum") and operation.largest_divisor >= (2**31 if is_wide else 2**62):
         raise DataError(
-            f"on cuda, {name} cannot add {operation.largest_divisor} voxels of this type exactly. "
-            "Use --device cpu."
+            f"on cuda, {name} cannot add {operation.largest_divisor} voxels of this type exactly. {advice}"
         )
 
 
@@ -280,7 +295,9 @@ def _selection(operation: Operation, reader: Reader, result: str) -> SelectJob:
         operation.tie_order or range(len(operation.windows)),
     )
     slots = np.arange(len(ranks)).reshape([taps[axis] for axis in order]).transpose(np.argsort(order))
-    return SelectJob(reader, result, pick_of(operation), ranks, tuple(slots.ravel().tolist()))
+    return SelectJob(
+        reader, result, pick_of(operation), ranks, tuple(slots.ravel().tolist()), operation.is_weighted
+    )
 
 
 def _powers_are_safe(reader: Reader, power: float) -> bool:
@@ -297,6 +314,18 @@ def _reduction(operation: Operation, reader: Reader, result: np.dtype) -> Reduct
         if operation.power <= 1 or _powers_are_safe(reader, operation.power):
             return Reduction("float sum", reader, "float64", power=operation.power, compensated=compensated)
         return Reduction("scaled norm", reader, "float64", power=operation.power)
+    if operation.is_weighted:
+        is_precise = 8 in (values.itemsize, result.itemsize)
+        return Reduction(
+            "float sum",
+            reader,
+            "float64",
+            compensated=result.itemsize == 8,
+            headroom=values == np.float64,
+            weighted=True,
+            bounded=is_precise and method.divides,
+            halved=is_precise and result.kind in "iu",
+        )
     if values.kind == "f":
         return Reduction(
             "float sum", reader, "float64", compensated=compensated, headroom=values == np.float64

@@ -29,16 +29,30 @@ class Reduction(NamedTuple):
     """A float sum keeps a scaled-down twin, for when it overflows on the way."""
     narrows: bool = False
     """A float result of an integer sum is to be rounded again, to fewer digits."""
+    weighted: bool = False
+    """A float sum or a count takes each voxel times its weight."""
+    bounded: bool = False
+    """A float sum keeps its least and largest value, and holds its mean between them, so constants stay."""
+    halved: bool = False
+    """A float sum is two, of 64-bit integers' upper halves and of their lower ones."""
 
     @property
     def tallies(self) -> bool:
-        """The state ends with a count of the voxels that were not skipped."""
+        """The state ends with a count of the voxels that were not skipped.
+
+        A weighted one ends with their weight, and then that of the ignored ones.
+        """
         return self.reader.skips and self.kind not in ("winner", "count")
+
+    @property
+    def sum_width(self) -> int:
+        return (1 + self.compensated) * (1 + self.headroom)
 
     @property
     def width(self) -> int:
         fixed = {"winner": 2, "wide sum": 2, "scaled norm": 3}
-        return fixed.get(self.kind, (1 + self.compensated) * (1 + self.headroom)) + self.tallies
+        floats = (self.sum_width + 2 * self.bounded) * (1 + self.halved)
+        return fixed.get(self.kind, floats) + self.tallies * (1 + self.weighted)
 
 
 class FoldJob(NamedTuple):
@@ -60,6 +74,7 @@ class SelectJob(NamedTuple):
     """The sorted place of the result among 1, 2, ... values, up to the most in a window."""
     slots: tuple[int, ...]
     """For each voxel of a window as it is visited, its place in tie order."""
+    weighted: bool = False
 
 
 class WinningsJob(NamedTuple):
@@ -92,13 +107,19 @@ class ConvertJob(NamedTuple):
     to_complex: bool
 
 
-JobSpec = FoldJob | SelectJob | WinningsJob | SlabWinningsJob | NormGradientJob | ConvertJob
+class FillJob(NamedTuple):
+    """Writes `ignored_integer` everywhere."""
+
+    dtype: str
+
+
+JobSpec = FoldJob | SelectJob | WinningsJob | SlabWinningsJob | NormGradientJob | ConvertJob | FillJob
 
 
 class Pattern(NamedTuple):
     """The windows along one axis."""
 
-    kind: Literal["identity", "sliding", "adaptive"] = "identity"
+    kind: Literal["identity", "sliding", "boxes"] = "identity"
     taps: int = 1
     """The most voxels that one output visits."""
     kernel: int = 1
@@ -112,6 +133,8 @@ class Pattern(NamedTuple):
     """So many outputs share one long window, taking its voxels in turn."""
     paired: bool = False
     """An output and the next one are computed together, from the windows that hold either."""
+    weighted: bool = False
+    """A voxel weighs as much as it overlaps the box."""
 
 
 class AxisSpec(NamedTuple):
@@ -148,10 +171,16 @@ class Axis(NamedTuple):
 class Extent(NamedTuple):
     length: int = 0
     low: int = 0
-    """For adaptive windows: the phase."""
+    """How far the first window starts before the first voxel; for boxes, in 1 / `unit` of a voxel."""
     high: int = 0
-    voxels: int = 0
-    outputs: int = 0
+    step: int = 0
+    """Like the next four, as in Boxes."""
+    width: int = 0
+    unit: int = 0
+    least: int = 0
+    most: int = 0
+    scale: float = 1.0
+    """The weight of an overlap of 1."""
 
 
 class Numbers(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from poolcli.errors import ResourceError
 from poolcli.kernels.cuda.gpu import Gpu, Launcher, open_gpu
-from poolcli.kernels.cuda.program import TROUBLE_BYTES, Buffer, Program, View, aligned
+from poolcli.kernels.cuda.program import TROUBLE_BYTES, Along, Buffer, Operands, Program, View, aligned
 from poolcli.kernels.cuda.recipes import (
     Recipe,
     dense_program,
@@ -23,6 +23,7 @@ from poolcli.kernels.cuda.recipes import (
     transfer_bytes,
     workspace_bytes,
 )
+from poolcli.kernels.cuda.specs import FillJob, Numbers
 from poolcli.kernels.tiling import dense_pitches, tile_inputs
 from poolcli.model.grid import relative, tiles
 from poolcli.model.operation import Operation
@@ -223,26 +224,47 @@ def _view_of(region: Region, whole: View, dtype: np.dtype) -> View:
     return whole.moved([part.start for part in region], dtype.itemsize)
 
 
+def _filling(voxels: int, value: np.ndarray) -> Program:
+    """It writes the value's bits, so that one kernel serves all types of a size."""
+    program, words = Program(False), value.view(f"i{min(value.itemsize, 8)}")
+    for at, word in enumerate(words.tolist()):
+        operands = Operands(None, View((len(words),), Buffer.OUT, 8 * at), Numbers(ignored_integer=word))
+        program.add(FillJob(words.dtype.name), [Along.identity(voxels)], operands)
+    return program
+
+
 class ResidentRun:
     """All that does not depend on the arrays' addresses, worked out once. The output is dense."""
 
-    def __init__(self, gpu: Gpu, operation: Operation, pitches: Sequence[tuple[int, ...]]) -> None:
-        recipe = Recipe(operation)
+    def __init__(self, gpu: Gpu, operation: Operation, views: Sequence[View]) -> None:
+        """`views` are X and, for a gradient, DZDY."""
+        recipe, programs = Recipe(operation), []
+        self.shape = recipe.shape
+        out = View(dense_pitches(self.shape), Buffer.OUT)
+        if operation.placing:
+            read, written, fill = operation.placing
+            assert not any(part.flipped for part in written)  # Only --like flips, and arrays do not take it.
+            views = [
+                view.moved([part.start for part in placed], dtype.itemsize)
+                for view, placed, dtype in zip(views, (read, written), recipe.input_types, strict=False)
+            ]
+            target = read if operation.upstream else written
+            self.shape = tuple(part.length for part in target)
+            out = View(dense_pitches(self.shape), Buffer.OUT)
+            out = out.moved([part.start for part in target], recipe.dtype.itemsize)
+            if self.shape != recipe.shape:
+                programs.append(_filling(math.prod(self.shape), np.array([fill], recipe.dtype)))
         most = max(WORKSPACE_BYTES, _LEAST_WINDOWS * workspace_bytes(recipe, (1,) * len(recipe.shape)))
         piece = largest_piece(recipe, recipe.shape, lambda piece: workspace_bytes(recipe, piece) <= most)
-        out, programs = View(dense_pitches(recipe.shape), Buffer.OUT), []
         for region in tiles(tuple(slice(0, length) for length in recipe.shape), piece):
             inputs = [
-                _view_of(input_region(reaches, region) if reaches else region, View(own, Buffer(at)), dtype)
-                for at, (reaches, own, dtype) in enumerate(
-                    zip(recipe.reaches, pitches, recipe.input_types, strict=True)
-                )
+                _view_of(input_region(reaches, region) if reaches else region, view, dtype)
+                for reaches, view, dtype in zip(recipe.reaches, views, recipe.input_types, strict=True)
             ]
             programs.append(recipe.program(region, inputs, _view_of(region, out, recipe.dtype)))
-        self.shape = recipe.shape
         self.workspace_bytes = max(program.workspace_bytes for program in programs)
         self._gpu = gpu
-        self._fallible = programs[0] if programs[0].can_fail else None
+        self._fallible = programs[-1] if programs[-1].can_fail else None
         with gpu:
             self._launchers = [gpu.launcher(launch) for program in programs for launch in program.launches]
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numba.cuda import dispatcher
+from poolcli.kernels.cuda.resident import _filling
 
 from poolcli.kernels.cuda.gpu import _words, machine_code
 from poolcli.kernels.cuda.jit import compiler
@@ -22,7 +23,14 @@ SKIPPING = {"nan": "omit", "ignore": 1}
 FORWARD = [
     ("avg", "f4", {"factor": 2, "shape": (64, 64, 64)}),
     ("avg", "f8", {"factor": 100, **SKIPPING}),
-    ("avg", "u1", {"size": 7, "shape": (20,)}),
+    ("avg", "u1", {"size": 7, "shape": (20,), "weights": "equal"}),
+    ("avg", "u1", {"factor": (2, 2.27, 0.4), "shape": (20, 20, 20)}),
+    ("avg", "f8", {"factor": 70.5, **SKIPPING}),
+    ("avg", "u8", {"factor": 1.5, "ignore": 1}),
+    ("sum", "i2", {"factor": 1.5, "ignore": 1, "dtype": "int16"}),
+    ("nearest", "c8", {"factor": 3}),
+    ("mode", "u2", {"factor": 2.27, "shape": (20, 20, 20)}),
+    ("mode", "f4", {"factor": 1.5, "ties": "smallest", **SKIPPING}),
     ("avg", "i8", {**PADDED, "count_pad": True, "ignore": 1}),
     ("avg", "c8", {"factor": 2, "nan": "omit", "scaled": True}),
     ("sum", "u8", {"factor": 2, "dtype": "int8"}),
@@ -40,6 +48,8 @@ FORWARD = [
 ]
 BACKWARD = [
     ("avg", "f4", {"size": 7, "shape": (20,), **SKIPPING}),
+    ("avg", "f4", {"size": 7, "shape": (20,), "weights": "equal", **SKIPPING}),
+    ("avg", "f4", {"factor": (2, 0.4), "shape": (20, 20)}),
     ("max", "f4", PADDED),
     ("min", "u8", {"factor": 2}),
     ("max", "f4", {"kernel": (11, 3), "stride": (1, 2), "shape": (20, 20)}),
@@ -64,19 +74,29 @@ def launches(method, stored, *, backward=False, shape=(200,), scaled=False, **op
     return dense_program(recipe, tuple(slice(0, length) for length in recipe.shape)).launches
 
 
+def checked_ptx(launch):
+    ptx = compiler.compile_ptx(launch.spec, HOPPER)
+    assert ".target sm_90" in ptx
+    assert not re.search(r"\b(atom|red)\.", ptx)
+    parameters = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1])
+    assert parameters == ["64"] * (len(launch.pointers) + len(list(_words(launch.arguments))))
+    assert compiler.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+    return ptx
+
+
 @pytest.mark.parametrize(
     ("method", "stored", "options"),
     FORWARD + [(method, stored, options | {"backward": True}) for method, stored, options in BACKWARD],
 )
 def test_kernels_compile(method, stored, options):
     for launch in launches(method, stored, **options):
-        ptx = compiler.compile_ptx(launch.spec, HOPPER)
-        assert ".target sm_90" in ptx
-        assert not re.search(r"\b(atom|red)\.", ptx)
+        ptx = checked_ptx(launch)
         assert method != "mode" or "ld.local" not in ptx
-        parameters = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1])
-        assert parameters == ["64"] * (len(launch.pointers) + len(list(_words(launch.arguments))))
-        assert compiler.assemble(ptx, HOPPER).startswith(b"\x7fELF")
+
+
+def test_padding_compiles():
+    (launch,) = _filling(100, np.ones(1, "f2")).launches
+    assert re.search(r"st\.(global\.)?[bu]16", checked_ptx(launch))
 
 
 def test_machine_code_is_cached_and_checked(tmp_path, monkeypatch):

@@ -79,13 +79,44 @@ def test_a_large_workspace_is_used_in_turns(mirrored, monkeypatch):
     check(x[::-1, :, ::-1], Mirrored(x, VIEWS["reversed"]), Mirrored, Mirrored.get)
 
 
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("method", ["avg", "max"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"factor": 1.5, "region": "z=1:4,x=2:5"},
+        {"spacing": 2, "voxel_size": (3, 2, 1), "size": (7, 2, 3), "fill": -7, "region": "y=1:"},
+    ],
+)
+def test_regions_crops_and_padding(mirrored, view, method, options):
+    x, options = voxels((5, 6, 8), "f4", 0, "ties"), options | {"axes": "zyx"}
+    expected = poolcli.pool(view(x), method, device="cuda", **options)
+    np.testing.assert_array_equal(poolcli.pool(Mirrored(x, view), method, **options).get(), expected)
+    dzdy = voxels(expected.shape, "f8", 1, "tame")
+    np.testing.assert_allclose(
+        poolcli.pool_backward(Mirrored(x, view), Mirrored(dzdy), method, **options).get(),
+        poolcli.pool_backward(view(x), dzdy, method, device="cuda", **options),
+        atol=1e-12,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("?", 1), ("u8", 2**64 - 1), ("f2", np.nan), ("c8", -3), ("c16", 0.5)]
+)
+def test_any_type_is_padded(mirrored, dtype, fill):
+    x = np.array([0, 1], dtype)
+    result = poolcli.pool(Mirrored(x), "nearest", spacing=1, voxel_size=1, size=4, fill=fill).get()
+    np.testing.assert_array_equal(result, np.array([fill, 0, 1, fill], dtype), strict=True)
+
+
 def test_a_repeated_call_is_planned_once_and_never_mistaken_for_another(mirrored):
     x, kernel = np.arange(6, dtype="f4"), [2]
     assert poolcli.pool(Mirrored(x), factor=kernel).get().tolist() == [1, 3, 5]
     assert poolcli.pool(Mirrored(-x), factor=kernel).get().tolist() == [0, -2, -4]
     assert len(device_arrays._prepared) == 1
+    assert poolcli.pool(Mirrored(x), kernel=kernel).get().tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(poolcli.UsageError, match="whole numbers"):
-        poolcli.pool(Mirrored(x), factor=[2.0])
+        poolcli.pool(Mirrored(x), kernel=[2.0])
     kernel[0] = 3
     assert poolcli.pool(Mirrored(x), factor=kernel).get().tolist() == [2, 5]
     assert poolcli.pool(Mirrored(x), "min", factor=kernel).get().tolist() == [0, 3]
@@ -106,6 +137,10 @@ def test_refusals(mirrored):
         poolcli.pool_backward(x, Mirrored(x[:2]), factor=2)
     with pytest.raises(poolcli.DataError, match="300 does not fit uint8"):
         poolcli.pool(Mirrored(x), factor=2, dtype="uint8")
+    with pytest.raises(poolcli.DataError, match="300 does not fit uint8"):
+        poolcli.pool(Mirrored(x), spacing=1, voxel_size=2, size=4, dtype="uint8")
+    with pytest.raises(poolcli.UsageError, match="Copy it to the host"):
+        poolcli.fractions(Mirrored(x), factor=2)
     with pytest.raises(poolcli.DataError, match="native byte order"):
         poolcli.pool(Mirrored(x.astype(">i4")), factor=2)
 

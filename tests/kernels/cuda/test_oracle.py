@@ -49,7 +49,11 @@ def test_gradients_equal_the_oracle(method, data):
 LONG_WINDOWS = {
     "whole": ((2, 1100), {"factor": (2, 1100)}, oracle.by_factor((2, 1100), (2, 1100))),
     "ragged": ((3, 150), {"factor": (1, 70)}, oracle.by_factor((3, 150), (1, 70))),
-    "adaptive": ((200, 2), {"size": (3, 1)}, [oracle.adaptive(200, 3), oracle.adaptive(2, 1)]),
+    "adaptive": (
+        (200, 2),
+        {"size": (3, 1), "weights": "equal"},
+        [oracle.adaptive(200, 3), oracle.adaptive(2, 1)],
+    ),
     "overlapping": ((80,), {"kernel": 70, "padding": 5}, [oracle.sliding(80, 70, padding=(5, 5))]),
     "separable": ((7, 8, 8), {"kernel": 6}, [oracle.sliding(length, 6) for length in (7, 8, 8)]),
 }
@@ -122,6 +126,8 @@ def _reference_options(case, ndim):
     options |= {names[key]: [case[key][at] for at in order] for key in names if key in case}
     if "kernel" in case:
         options["ceil"] = case["ceil_mode"]
+    else:
+        options["weights"] = "equal"
     if case["method"] == "lp":
         options["power"] = case["p"]
     return options | {"count_pad": case["count_pad"], "tie_order": case.get("tie_order", "c")}

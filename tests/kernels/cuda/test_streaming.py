@@ -17,6 +17,8 @@ WINDOWS = [
     {"kernel": (2, 2), "stride": (5, 3)},
     {"kernel": (6, 6), "stride": 2, "padding": 2},
     {"size": (5, 30)},
+    {"size": (5, 30), "weights": "equal"},
+    {"spacing": 100, "voxel_size": (227, 40), "size": (9, 33)},
     {"kernel": 3, "stride": 2, "padding": 1},
     {"kernel": (7, 5), "stride": (1, 2)},
 ]

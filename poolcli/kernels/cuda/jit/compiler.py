@@ -19,6 +19,7 @@ from poolcli.kernels.cuda.specs import (
     Axis,
     ConvertJob,
     Extent,
+    FillJob,
     FoldJob,
     KernelSpec,
     NormGradientJob,
@@ -36,6 +37,7 @@ _JOBS: dict[type, Callable[[Any], Job]] = {
     SlabWinningsJob: gradients.slab_winnings_job,
     NormGradientJob: gradients.norm_gradient_job,
     ConvertJob: voxels.convert_job,
+    FillJob: voxels.fill_job,
 }
 
 
@@ -56,10 +58,10 @@ def build(spec: KernelSpec) -> Kernel:
     def pool(source: Any, beside: Any, own: Any, target: Any, trouble: Any, arguments: Any) -> None:
         thread = index(thread_number())
         if thread < index(arguments.threads):
-            room = cuda.local.array(slots, slot_type)
+            room, weights = cuda.local.array(slots, slot_type), cuda.local.array(slots, np.float64)
             context = Context(
                 source, beside, own, target, trouble,
-                arguments.numbers, arguments.own_numbers, arguments.slab_ranks, room,
+                arguments.numbers, arguments.own_numbers, arguments.slab_ranks, room, weights,
             )  # fmt: skip
             work(context, arguments, thread, 0)
 

@@ -10,7 +10,7 @@ import numpy as np
 from poolcli.kernels.arithmetic import TRACE
 from poolcli.kernels.cuda.jit import gradients
 from poolcli.kernels.cuda.jit.machine import helper
-from poolcli.kernels.cuda.jit.monoids import Monoid, finishing, monoid
+from poolcli.kernels.cuda.jit.monoids import Monoid, finishing, monoid, weighing
 from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
 from poolcli.kernels.cuda.jit.voxels import emptiness, reading
 from poolcli.kernels.cuda.specs import FoldJob, Reduction
@@ -21,7 +21,7 @@ def _over_voxels(reduction: Reduction) -> Monoid:
     """The monoid with its tally, if it has one. Its `lift` takes (context, offset, rank)."""
     identity, lift_value, merge_values, idempotent = monoid(reduction)
     read, number = reading(reduction.reader), scalar(reduction.number)
-    tallies, width = reduction.tallies, len(identity)
+    tallies, weighted, width = reduction.tallies, reduction.weighted, len(identity)
     zero, one, trace = number(0), number(1), number(TRACE if reduction.reader.omits_nan else 0)
 
     @helper
@@ -29,6 +29,8 @@ def _over_voxels(reduction: Reduction) -> Monoid:
         value, skipped, ignored = read(context.source, at, context.numbers)
         state = identity if skipped else lift_value(value, rank)
         if tallies:
+            if weighted:
+                return state + (zero if skipped else one, one if ignored else zero)  # noqa: RUF005
             return state + (trace if ignored else zero if skipped else one,)  # noqa: RUF005
         return state
 
@@ -36,10 +38,13 @@ def _over_voxels(reduction: Reduction) -> Monoid:
     def merge(left: Any, right: Any) -> Any:
         # An extreme's tally has the voxels' own type, where adding could wrap; it only needs "any".
         tally = max(left[width], right[width]) if idempotent else number(left[width] + right[width])
-        return merge_values(left[:width], right[:width]) + (tally,)  # noqa: RUF005
+        state = merge_values(left[:width], right[:width]) + (tally,)  # noqa: RUF005
+        if weighted:
+            return state + (left[width + 1] + right[width + 1],)  # noqa: RUF005
+        return state
 
     if tallies:
-        return Monoid((*identity, zero), lift, merge, idempotent)
+        return Monoid(identity + (zero,) * (1 + weighted), lift, merge, idempotent)
     return Monoid(identity, lift, merge_values, idempotent)
 
 
@@ -77,14 +82,18 @@ def _leave_state(job: FoldJob) -> Helper:
 def _leave_result(job: FoldJob) -> Helper:
     reduction, divides = job.reduction, job.ending == "mean"
     result_of, empty = finishing(reduction, job.result, divides), emptiness(reduction.reader, job.result)
-    tallies, last = reduction.tallies, reduction.width - 1
+    tallies, weighted, last = reduction.tallies, reduction.weighted, reduction.width - 1
+    tally = last - weighted
 
     @helper
     def finish(state: Any, context: Any, spot: Any) -> None:
         if tallies:
-            if state[last] >= 1:
-                divisor = np.int64(state[last]) + (spot.weight - spot.real) if divides else 1
-                context.target[spot.target] = result_of(state, divisor, context.trouble)
+            if weighted:
+                divisor, has_values = state[tally], state[tally] > 0
+            else:
+                divisor, has_values = np.int64(state[tally]) + (spot.weight - spot.real), state[tally] >= 1
+            if has_values:
+                context.target[spot.target] = result_of(state, divisor if divides else 1, context.trouble)
             else:
                 context.target[spot.target] = empty(state[last] > 0, context.numbers)
         else:
@@ -110,15 +119,17 @@ def fold_job(job: FoldJob) -> Job:
     take = _loading(reduction.width) if job.takes_states else lift
     # With nothing to skip, a window's size follows from its place.
     reads = reduction.kind != "count" or reduction.reader.skips
+    weighted, weigh = reduction.weighted, weighing(reduction)
 
     @helper
     def begin(context: Any, spot: Any) -> Any:
         return identity
 
     @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
         if reads:
-            merged = merge(state, take(context, at, beside))
+            taken = take(context, at, beside)
+            merged = merge(state, weigh(taken, weight) if weighted else taken)
             return merged if idempotent or inside else state
         return state
 

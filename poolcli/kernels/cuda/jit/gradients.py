@@ -29,13 +29,15 @@ def leave_rank(job: FoldJob) -> Helper:
 
 def leave_mean_share(job: FoldJob) -> Helper:
     assert job.own
-    read, skips = reading(job.own), job.reduction.reader.skips
+    read, skips, weighted = reading(job.own), job.reduction.reader.skips, job.reduction.weighted
 
     @helper
     def finish(state: Any, context: Any, spot: Any) -> None:
-        divisor = max(state[0] + (spot.weight - spot.real), 1) if skips else spot.weight
+        divisor = spot.weight
+        if skips:
+            divisor = state[0] if weighted else state[0] + (spot.weight - spot.real)
         upstream = np.float64(read(context.own, spot.own, context.own_numbers)[0])
-        context.target[spot.target] = upstream / np.float64(divisor)
+        context.target[spot.target] = upstream / np.float64(divisor if divisor > 0 else 1)
 
     return finish
 
@@ -98,7 +100,7 @@ def norm_gradient_job(job: NormGradientJob) -> Job:
         return np.float64(0), np.float64(value), skipped
 
     @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
         total, value, skipped = state
         share, scale = context.source[at], context.source[at + 1]
         if inside & (scale != 0):
@@ -174,7 +176,7 @@ def winnings_job(job: WinningsJob) -> Job:
         return begin_all(spot.twins, spot.own)
 
     @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
         # Read whether it won or not, so that no load has to wait for another.
         share = either(inside, read(context.source, at, context.numbers)[0], nothing)
         return add(state, context.beside[beside], np.float64(share))
@@ -200,7 +202,7 @@ def slab_winnings_job(job: SlabWinningsJob) -> Job:
         return np.float64(0), nobody, rank(spot.own)
 
     @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
         total, winner, first = state
         share = np.float64(read(context.source, at, context.numbers)[0])
         within = rank(context.beside[beside] - first)

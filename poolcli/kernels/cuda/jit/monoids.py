@@ -10,7 +10,7 @@ import numpy as np
 
 from poolcli.kernels import arithmetic
 from poolcli.kernels.arithmetic import HEADROOM
-from poolcli.kernels.cuda.jit.machine import helper
+from poolcli.kernels.cuda.jit.machine import helper, product, rounded
 from poolcli.kernels.cuda.jit.tools import Helper, scalar
 from poolcli.kernels.cuda.jit.voxels import encoder
 from poolcli.kernels.cuda.specs import Reduction
@@ -142,7 +142,7 @@ def _float_sum(reduction: Reduction) -> Monoid:
             return _add_compensated(left, right)
         return (left[0] + right[0], left[1] + right[1]) if headroom else (left[0] + right[0],)
 
-    return Monoid((zero,) * ((1 + compensated) * (1 + headroom)), lift, merge)
+    return Monoid((zero,) * reduction.sum_width, lift, merge)
 
 
 def _scaled_norm(reduction: Reduction) -> Monoid:
@@ -163,6 +163,39 @@ def _scaled_norm(reduction: Reduction) -> Monoid:
     return Monoid((zero, zero, zero), lift, merge)
 
 
+def _both(first: Monoid, second: Monoid) -> Monoid:
+    (_, lift_first, merge_first, _), (_, lift_second, merge_second, _) = first, second
+    width = len(first.identity)
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        return lift_first(value, rank) + lift_second(value, rank)
+
+    @helper
+    def merge(left: Any, right: Any) -> Any:
+        return merge_first(left[:width], right[:width]) + merge_second(left[width:], right[width:])
+
+    return Monoid(first.identity + second.identity, lift, merge)
+
+
+def _bounded_sum(reduction: Reduction) -> Monoid:
+    """The sum, the least value and the largest; of halves, first for the upper ones."""
+    least, largest = (_extreme(reduction._replace(largest=each)) for each in (False, True))
+    part = _both(_float_sum(reduction), _both(least, largest))
+    lift_part, halved, whole = part.lift, reduction.halved, _both(part, part) if reduction.halved else part
+
+    @helper
+    def lift(value: Any, rank: int) -> Any:
+        if halved:
+            # With a signed lower half, small values have no upper one, and lose no digit to it.
+            lower = np.int32(value)
+            upper = _halves(value)[0] + np.int64(lower < 0)
+            return lift_part(np.float64(upper), rank) + lift_part(np.float64(lower), rank)
+        return lift_part(np.float64(value), rank)
+
+    return whole._replace(lift=lift)
+
+
 _MONOIDS = {
     "extreme": _extreme,
     "winner": _winner,
@@ -176,12 +209,35 @@ _MONOIDS = {
 
 @functools.cache
 def monoid(reduction: Reduction) -> Monoid:
-    return _MONOIDS[reduction.kind](reduction)
+    return _bounded_sum(reduction) if reduction.bounded else _MONOIDS[reduction.kind](reduction)
+
+
+@functools.cache
+def weighing(reduction: Reduction, first: int = 0) -> Helper:
+    """(state, weight) -> the state from `first` on, with its sums and tallies times the weight."""
+    part = reduction.sum_width + 2 * reduction.bounded
+    is_bound = first < part * (1 + reduction.halved) and first % part >= reduction.sum_width
+
+    @helper
+    def weigh_one(state: Any, weight: float) -> Any:
+        return (state[first] if is_bound else product(state[first], weight),)
+
+    if first == reduction.width - 1:
+        return weigh_one
+    rest = weighing(reduction, first + 1)
+
+    @helper
+    def weigh(state: Any, weight: float) -> Any:
+        return weigh_one(state, weight) + rest(state, weight)
+
+    return weigh
 
 
 def finishing(reduction: Reduction, result: str, divides: bool) -> Helper:
     """(state, divisor, trouble) -> what is stored. The divisor is 1 unless it `divides`."""
     encode, to_float = encoder(result), "float" in result
+    if reduction.weighted:
+        return _weighted_finish(reduction, result)
     if reduction.kind == "wide sum":
         return _wide_finish(result, divides, reduction.narrows)
     if reduction.kind in ("float sum", "scaled norm"):
@@ -198,6 +254,39 @@ def finishing(reduction: Reduction, result: str, divides: bool) -> Helper:
         whole = number(state[0] // divisor)
         rest = number(state[0] - whole * divisor)
         return encode(whole + number(number(rest + (whole & 1)) > number(divisor - rest)))
+
+    return finish
+
+
+def _weighted_finish(reduction: Reduction, result: str) -> Helper:
+    quotient, encode = _float_finish(reduction, np.float64), encoder(result)
+    bounded, halved, to_float, least = (
+        reduction.bounded,
+        reduction.halved,
+        "float" in result,
+        reduction.sum_width,
+    )
+    lowest, highest = (0, 2**32 - 1) if result.startswith("u") else (-(2**31), 2**31 - 1)
+    lower_part = least + 2
+
+    @helper
+    def value(state: Any, divisor: float, trouble: Any) -> Any:
+        found = quotient(state, divisor, trouble)
+        if bounded:  # Not by min and max, which would lose a NaN.
+            found = state[least] if found < state[least] else found
+            found = state[least + 1] if found > state[least + 1] else found
+        return found
+
+    @helper
+    def finish(state: Any, divisor: float, trouble: Any) -> Any:
+        found = value(state, divisor, trouble)
+        if halved:
+            whole = rounded(found)
+            rest = rounded((found - whole) * 2.0**32 + value(state[lower_part:], divisor, trouble))
+            high, low = _carried((np.int64(whole), np.int64(rest)))
+            low = 0 if high < lowest else 0xFFFFFFFF if high > highest else low
+            return encode((np.int64(min(max(high, lowest), highest)) << 32) + low)
+        return encode(found if to_float else rounded(found))
 
     return finish
 

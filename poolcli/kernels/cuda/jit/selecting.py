@@ -13,6 +13,9 @@ from poolcli.kernels.cuda.jit.voxels import emptiness, encoder, reading
 from poolcli.kernels.cuda.specs import SelectJob
 from poolcli.kernels.specs import extremes
 
+_TIE = 1e-9
+"""Weights that differ by no more, in voxels, are tied."""
+
 
 def _sorting(size: int) -> Helper:
     """Odd-even transposition: every round is the same, so the code stays small."""
@@ -47,7 +50,7 @@ def _ranked(job: SelectJob) -> Helper:
     consider_all = unrolled(consider, len(ranks))
 
     @helper
-    def pick(slots: Any, count: int, present: int) -> Any:
+    def pick(slots: Any, weights: Any, count: int, present: int) -> Any:
         sort(slots)
         return consider_all(slots[0], (slots, np.int32(ranks[count - 1])), 0)
 
@@ -80,8 +83,46 @@ def _commonest(job: SelectJob) -> Helper:
     consider_all = unrolled(consider, len(job.slots))
 
     @helper
-    def pick(slots: Any, count: int, present: int) -> Any:
+    def pick(slots: Any, weights: Any, count: int, present: int) -> Any:
         return consider_all((slots[0], np.int32(0)), (slots, present), 0)[0]
+
+    return pick
+
+
+def _heaviest(job: SelectJob) -> Helper:
+    """As `_commonest`, with weights for counts. Ties are not exact, so the heaviest has to be known first."""
+    smaller_wins, larger_wins = job.pick == "smallest mode", job.pick == "largest mode"
+
+    @helper
+    def match(total: float, fixed: Any, other: int) -> Any:
+        slots, weights, at = fixed
+        return either((other > at) & (slots[other] == slots[at]), total + weights[other], total)
+
+    match_all = unrolled(match, len(job.slots))
+
+    @helper
+    def add_up(most: float, fixed: Any, at: int) -> Any:
+        slots, weights = fixed
+        weights[at] = match_all(weights[at], (slots, weights, at), 0)
+        return max(most, weights[at])
+
+    @helper
+    def consider(state: Any, fixed: Any, at: int) -> Any:
+        (leader, found), (slots, weights, present, enough) = state, fixed
+        wins = not found
+        if smaller_wins:
+            wins |= slots[at] < leader
+        if larger_wins:
+            wins |= slots[at] > leader
+        wins &= (weights[at] >= enough) & (present >> at & 1 == 1)
+        return either(wins, slots[at], leader), found | wins
+
+    add_all, consider_all = unrolled(add_up, len(job.slots)), unrolled(consider, len(job.slots))
+
+    @helper
+    def pick(slots: Any, weights: Any, count: int, present: int) -> Any:
+        enough = add_all(np.float64(0), (slots, weights), 0) - _TIE
+        return consider_all((slots[0], False), (slots, weights, present, enough), 0)[0]
 
     return pick
 
@@ -90,18 +131,21 @@ def select_job(job: SelectJob) -> Job:
     read, encode, empty = reading(job.reader), encoder(job.result), emptiness(job.reader, job.result)
     values, size = job.reader.value_type, len(job.ranks)
     filler, is_float = extremes(values)[1], values.kind == "f"
-    places, pick = job.slots, _ranked(job) if job.pick == "rank" else _commonest(job)
+    places, weighted = job.slots, job.weighted
+    pick = (_ranked if job.pick == "rank" else _heaviest if weighted else _commonest)(job)
 
     @helper
     def begin(context: Any, spot: Any) -> Any:
         return 0, np.int32(0), np.int64(0), False, False
 
     @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
+    def visit(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
         slot, count, present, saw_ignored, saw_nan = state
         value, skipped, ignored = read(context.source, at, context.numbers)
         counts = inside & (not skipped)
         context.slots[places[slot]] = value if counts else filler
+        if weighted:
+            context.weights[places[slot]] = weight if counts else 0.0
         return (
             slot + 1,
             np.int32(count + counts),
@@ -113,9 +157,10 @@ def select_job(job: SelectJob) -> Job:
     @helper
     def finish(state: Any, context: Any, spot: Any) -> None:
         _, count, present, saw_ignored, saw_nan = state
-        result = (
-            encode(pick(context.slots, count, present)) if count > 0 else empty(saw_ignored, context.numbers)
-        )
+        if count > 0:
+            result = encode(pick(context.slots, context.weights, count, present))
+        else:
+            result = empty(saw_ignored, context.numbers)
         if is_float:
             result = encode(math.nan) if saw_nan else result
         context.target[spot.target] = result

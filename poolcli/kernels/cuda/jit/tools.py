@@ -23,6 +23,8 @@ class Context(NamedTuple):
     slab_ranks: Any
     slots: Any
     """The thread's own array, for sorting."""
+    weights: Any
+    """Another, with a float64 for each slot."""
 
 
 class Job(NamedTuple):
@@ -31,7 +33,7 @@ class Job(NamedTuple):
     begin: Helper
     """(context, spot) -> state"""
     visit: Helper
-    """(state, context, offset, offset beside, whether the voxel is in the window) -> state"""
+    """(state, context, offset, offset beside, whether the voxel is in the window, its weight) -> state"""
     finish: Helper
     """(state, context, spot)"""
     source: str

@@ -10,7 +10,7 @@ import numpy as np
 
 from poolcli.kernels.cuda.jit.machine import either, from_half, helper, product, rounded, to_half
 from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
-from poolcli.kernels.cuda.specs import ConvertJob
+from poolcli.kernels.cuda.specs import ConvertJob, FillJob
 from poolcli.kernels.specs import Reader, storage_type
 from poolcli.model.conversion import integer_range
 
@@ -112,6 +112,11 @@ def _converting(values: np.dtype, result: str) -> Helper:
     return from_integer
 
 
+@helper
+def _pass_by(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
+    return state
+
+
 def convert_job(job: ConvertJob) -> Job:
     reader, to_complex = Reader(job.dtype), job.to_complex
     read, convert = reading(reader), _converting(reader.value_type, job.result)
@@ -120,10 +125,6 @@ def convert_job(job: ConvertJob) -> Job:
     @helper
     def begin(context: Any, spot: Any) -> Any:
         return read(context.source, spot.source, context.numbers)[0]
-
-    @helper
-    def visit(state: Any, context: Any, at: int, beside: int, inside: bool) -> Any:
-        return state
 
     @helper
     def finish(state: Any, context: Any, spot: Any) -> None:
@@ -135,4 +136,18 @@ def convert_job(job: ConvertJob) -> Job:
             # Zero fits every type, so the value is its own flag. Any thread's value will do.
             context.trouble[unfit_slot] = context.source[spot.source]
 
-    return Job(begin, visit, finish, job.dtype, job.result, trouble=job.dtype)
+    return Job(begin, _pass_by, finish, job.dtype, job.result, trouble=job.dtype)
+
+
+def fill_job(job: FillJob) -> Job:
+    word = scalar(job.dtype)
+
+    @helper
+    def begin(context: Any, spot: Any) -> Any:
+        return word(context.numbers.ignored_integer)
+
+    @helper
+    def finish(state: Any, context: Any, spot: Any) -> None:
+        context.target[spot.target] = state
+
+    return Job(begin, _pass_by, finish, job.dtype, job.dtype)

@@ -21,15 +21,26 @@ class Spot(NamedTuple):
     own: int
     target: int
     real: int
-    weight: int
+    weight: Any
     exists: bool
     twins: Any
     """For each paired axis, from 1 on: the steps in own and target to the next output, and whether it exists."""
 
 
+class Walk(NamedTuple):
+    """One output's way along one axis."""
+
+    taps: int
+    step: int
+    step_beside: int
+    first: int
+    output: int
+    extent: Any
+
+
 @functools.cache
 def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> Helper:
-    """(arguments, thread, member of its run) -> the spot, and for each axis from 1 on its taps and steps.
+    """(arguments, thread, member of its run) -> the spot, and a walk for each axis from 1 on.
 
     The last axis varies fastest, so neighbouring threads have neighbouring addresses.
     """
@@ -39,7 +50,7 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
     @helper
     def origin(arguments: Any, thread: int, member: int) -> Any:
         spot = Spot(zero, zero, index(arguments.own_origin), zero, one, one, True, ((zero, zero, False),))
-        return spot, ((zero, zero, zero),)
+        return spot, (zero,)
 
     if not axes:
         return origin
@@ -48,6 +59,10 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
     span, weigh, step = spanning(walked, index_type), spanning(weighed, index_type), step_of(walked)
     is_outermost, is_narrow, is_run = place == 0, index_type == "int32", run > 1
     is_paired, spacing = walked.paired, 1 + walked.paired
+    is_weighted, divisor = (
+        weighed.weighted,
+        np.float64 if any(each.weighed.weighted for each in axes) else index,
+    )
 
     @helper
     def locate(arguments: Any, thread: int, member: int) -> Any:
@@ -64,7 +79,11 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
             wanted = index(output * run + member * spacing)
             output, exists = min(wanted, index(axis.outputs - 1)), wanted < index(axis.outputs)
         first, taps, _ = span(arguments.walked[place], output)
-        _, real, padded = weigh(arguments.weighed[place], output)
+        start, real, padded = weigh(arguments.weighed[place], output)
+        if is_weighted:
+            weight = _overlap(arguments.weighed[place], output, start, real)
+        else:
+            weight = padded if count_pad else real
         source, target = (one, one) if dense else (index(axis.source), index(axis.target))
         spot, walks = outer(arguments, rest, member)
         if is_paired:
@@ -77,30 +96,38 @@ def _locating(axes: tuple[AxisSpec, ...], count_pad: bool, index_type: str) -> H
             index(spot.own + output * axis.own),
             index(spot.target + output * target),
             index(spot.real * real),
-            index(spot.weight * (padded if count_pad else real)),
+            divisor(spot.weight * weight),
             spot.exists & exists,
             twins,
         )
-        return inner, walks + ((taps, index(step * np.int64(source)), index(step * axis.beside)),)  # noqa: RUF005
+        step_source, step_beside = index(step * np.int64(source)), index(step * axis.beside)
+        walk = Walk(taps, step_source, step_beside, first, output, arguments.walked[place])
+        return inner, walks + (walk,)  # noqa: RUF005
 
     return locate
 
 
 def _walking(inner: Helper, place: int, pattern: Pattern, unrolls: bool, index: Any) -> Helper:
-    """Adds one axis around `inner`, which is (state, (context, walks, offset, beside, inside)) -> state.
+    """Adds one axis around `inner`, which is (state, (context, walks, offset, beside, inside, weight)) -> state.
 
     An unrolled walk has no branch. Past a window's edge it reads the first voxel again, and says so.
     """
     always_inside = pattern.full or not unrolls
+    is_weighted, is_transposed, lanes = pattern.weighted, pattern.transposed, pattern.lanes
 
     @helper
     def take(state: Any, position: Any, tap: int) -> Any:
-        context, walks, at, beside, inside = position
-        taps, step, step_beside = walks[place]
+        context, walks, at, beside, inside, weight = position
+        taps, step, step_beside, first, output, extent = walks[place]
         within = always_inside or index(tap) < taps
         moved = index(tap if within else 0)
         here, here_beside = index(at + moved * step), index(beside + moved * step_beside)
-        return inner(state, (context, walks, here, here_beside, inside & within))
+        if is_weighted:
+            if is_transposed:
+                weight = weight * _overlap(extent, first + tap, output, 1)
+            else:
+                weight = weight * _overlap(extent, output // lanes, first + tap * lanes, 1)
+        return inner(state, (context, walks, here, here_beside, inside & within, weight))
 
     take_all = unrolled(take, pattern.taps if unrolls else 1)
 
@@ -108,7 +135,7 @@ def _walking(inner: Helper, place: int, pattern: Pattern, unrolls: bool, index: 
     def walk(state: Any, position: Any) -> Any:
         if unrolls:
             return take_all(state, position, 0)
-        for tap in range(position[1][place][0]):
+        for tap in range(position[1][place].taps):
             state = take(state, position, tap)
         return state
 
@@ -123,7 +150,7 @@ def _running(rest: Helper | None, locate: Helper, walk: Helper, job: Job) -> Hel
     @helper
     def run(context: Any, arguments: Any, thread: int, member: int) -> None:
         spot, walks = locate(arguments, thread, member)
-        state = walk(begin(context, spot), (context, walks, spot.source, spot.beside, True))
+        state = walk(begin(context, spot), (context, walks, spot.source, spot.beside, True, 1.0))
         if has_rest:
             others(context, arguments, thread, member + 1)
         if spot.exists:
@@ -138,7 +165,7 @@ def thread_work(spec: KernelSpec, job: Job) -> Helper:
 
     @helper
     def visit_voxel(state: Any, position: Any) -> Any:
-        return visit(state, position[0], position[2], position[3], position[4])
+        return visit(state, position[0], position[2], position[3], position[4], position[5])
 
     walk = visit_voxel
     for place in reversed(range(len(spec.axes))):
@@ -169,8 +196,8 @@ def spanning(pattern: Pattern, index_type: str) -> Helper:
     index = scalar(index_type)
     if pattern.lanes > 1:
         return _lane(pattern, index, spanning(pattern._replace(lanes=1), index_type))
-    if pattern.kind == "adaptive":
-        return _adaptive_holders(index) if pattern.transposed else _adaptive(index)
+    if pattern.kind == "boxes":
+        return _box_holders(index) if pattern.transposed else _boxes(index)
     if pattern.transposed:
         return _sliding_holders(pattern, index)
     return _full(pattern, index) if pattern.full else _sliding(pattern, index)
@@ -233,24 +260,47 @@ def _quotient(dividend: int, divisor: int) -> Any:
     return np.int64(np.uint64(dividend) // np.uint64(divisor))
 
 
-def _adaptive(index: Any) -> Helper:
+@helper
+def _box(extent: Any, window: int) -> Any:
+    return min(max(np.int64(window) * extent.step - extent.low, extent.least), extent.most)
+
+
+@helper
+def _overlap(extent: Any, window: int, first: int, voxels: int) -> Any:
+    """The weight that a box gives to so many voxels from `first` on."""
+    box, edge = _box(extent, window), np.int64(first) * extent.unit
+    overlap = min(box + extent.width, edge + np.int64(voxels) * extent.unit) - max(box, edge)
+    return np.float64(overlap) * extent.scale
+
+
+def _boxes(index: Any) -> Helper:
     @helper
     def span(extent: Any, output: int) -> Any:
-        edge = np.int64(output) * extent.voxels + extent.low
-        first = _quotient(edge, extent.outputs)
-        taps = index(_quotient(edge + extent.voxels + extent.outputs - 1, extent.outputs) - first)
+        box = _box(extent, output)
+        first = _quotient(max(box, 0), extent.unit)
+        taps = index(min(_quotient(box + extent.width - 1, extent.unit) + 1, extent.length) - first)
         return index(first), taps, taps
 
     return span
 
 
-def _adaptive_holders(index: Any) -> Helper:
+@helper
+def _boxes_before(extent: Any, position: int) -> Any:
+    """How many boxes start before a position."""
+    if position <= extent.least:
+        return np.int64(0)
+    if position > extent.most:
+        return extent.length
+    return min(_quotient(max(position + extent.low + extent.step - 1, 0), extent.step), extent.length)
+
+
+def _box_holders(index: Any) -> Helper:
     @helper
     def span(extent: Any, voxel: int) -> Any:
-        edge = np.int64(voxel) * extent.outputs - extent.low
-        first = _quotient(max(edge, 0), extent.voxels)
-        taps = index(min(_quotient(edge + extent.outputs - 1, extent.voxels) + 1, extent.length) - first)
-        return index(first), taps, taps
+        edge = np.int64(voxel) * extent.unit
+        first = _boxes_before(extent, edge - extent.width + 1)
+        taps = index(_boxes_before(extent, edge + extent.unit) - first)
+        return index(min(first, extent.length - 1)), taps, taps
 
     return span
 
