@@ -44,9 +44,15 @@ def read_samples(source: Source, lattices: Sequence[Lattice], memory: int) -> li
     return samples
 
 
-def spread_blocks(source: Source, memory: int) -> Iterator[np.ndarray]:
+def spread_blocks(source: Source, memory: int, whole_axis: int | None = None) -> Iterator[np.ndarray]:
     """Blocks until all that is stored has been seen. The first few lie all over; a stream's come in order."""
     volume, block_shape = source.volume, _block_shape(source, memory)
+    if whole_axis is not None:
+        block_shape = (
+            *block_shape[:whole_axis],
+            volume.storage_shape[whole_axis],
+            *block_shape[whole_axis + 1 :],
+        )
     grid = Grid(volume.storage_shape, block_shape, tuple(range(volume.ndim)))
     count, first, step = grid.count, 0, 1
     if not source.access.ordered:

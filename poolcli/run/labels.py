@@ -17,7 +17,7 @@ from poolcli.formats.sampling import spread_blocks
 from poolcli.model.arguments import PerAxis
 from poolcli.model.methods import METHODS
 from poolcli.model.operation import Operation
-from poolcli.model.volume import Scaling, Volume
+from poolcli.model.volume import Scaling, Volume, whole
 from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
 from poolcli.plan.levels import check_values
@@ -230,6 +230,26 @@ class Census:
                     after, kept = self._values.get((index, "out")), plan.levels[stage.level].output.scaling
                     lost[stage.level] = _missing(before, after, first, kept)
         return lost
+
+
+def count_cropped(plan: Plan, census: Census) -> None:
+    """Add the values of the input that lie outside the output's grid, where no stage reads."""
+    number, stage = next(((at, each) for at, each in enumerate(plan.stages) if each.counts_input), (0, None))
+    if not (stage and isinstance(operation := stage.operation, Operation) and operation.placing):
+        return
+    given = plan.inputs[0]
+    rest, slabs = list(plan.levels[0].region or whole(given.volume.storage_shape)), []
+    selected = tuple(rest)
+    for axis, (span, part) in enumerate(zip(selected, operation.placing.inputs, strict=True)):
+        rest[axis] = read = slice(span.start + part.start, span.start + part.start + part.count)
+        ends = slice(span.start, read.start), slice(read.stop, span.stop)
+        slabs += [(*rest[:axis], end, *rest[axis + 1 :]) for end in ends if end.start < end.stop]
+    for slab in [selected] if slabs and given.access.ordered else slabs:
+        with reading(given.path), given.within(slab).open() as source:
+            for block in spread_blocks(source, plan.options.memory, operation.colour_axis):
+                if not census.has_room():
+                    return
+                census.add(number, "in", values_in(block, operation.colour_axis))
 
 
 def _missing(

@@ -62,6 +62,7 @@ def run(
             with _cluster(options) as cluster, _transaction(plan) as transaction:
                 with open_journal(transaction, plan, opened, saved) as journal:
                     run_stages(plan, opened, transaction.folder, journal, cluster, budget, progress)
+                    labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)
                 guards.commit(transaction, plan, replaces)
@@ -71,7 +72,7 @@ def run(
             return make_report(plan, "skipped")
 
         _draw_preview(plan)
-        return make_report(plan, "written", journal.blocks_reused, journal.census.lost(plan))
+        return make_report(plan, "written", journal.blocks_reused, census.lost(plan))
 
 
 def explain_shape(options: Options, shape: Sequence[int], output: str | None) -> Report:

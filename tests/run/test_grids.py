@@ -337,10 +337,23 @@ def test_python_does_what_the_commands_do():
     np.testing.assert_allclose(in_memory, load("a.nii"), atol=1)
 
 
-def test_labels_that_are_cropped_away_are_lost_but_not_those_outside_a_region():
+@pytest.mark.parametrize("name", ["in.nii", "in.nii.gz"])
+def test_labels_that_are_cropped_away_are_lost_but_not_those_outside_a_region(name):
     labels = np.ones((40, 40, 40), "u1")
     labels[0, 0, 0], labels[20, 20, 20], labels[10:14, 10:14, 10:14] = 7, 8, 9
-    save("in.nii", labels, np.eye(4))
-    flags = ("--memory", "200K", "-f", "in.nii", "out.nii")
+    save(name, labels, np.eye(4))
+    flags = ("--memory", "200K", "-f", name, "out.nii")
     assert report("mode", "--voxel-size", 2.5, "--size", 10, *flags)["labels_lost"] == [7, 8]
     assert report("mode", "--voxel-size", 2.5, "--region", "x=5:", *flags)["labels_lost"] == [8]
+
+
+def test_a_grid_that_misses_the_input_is_all_fill_and_has_no_gradient():
+    save("in.nii")
+    save("like.nii", np.ones((4, 5, 6), "f4"), affine_of(np.eye(3), origin=(500, 0, 0)))
+    assert (
+        "does not touch"
+        in report("avg", "--like", "like.nii", "--fill", 3, "in.nii", "out.nii")["warnings"][0]
+    )
+    np.testing.assert_array_equal(load("out.nii"), np.full((4, 5, 6), 3))
+    invoke("backward", "--method", "avg", "--like", "like.nii", "in.nii", "like.nii", "dzdx.nii")
+    np.testing.assert_array_equal(load("dzdx.nii"), np.zeros(SHAPE))

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numba.cuda import dispatcher
-from poolcli.kernels.cuda.resident import _filling
 
 from poolcli.kernels.cuda.gpu import _words, machine_code
 from poolcli.kernels.cuda.jit import compiler
 from poolcli.kernels.cuda.recipes import Recipe, dense_program
+from poolcli.kernels.cuda.steps import _filling
 from poolcli.model.volume import Scaling, Volume
 from poolcli.plan.gradient import plan_gradient
 from poolcli.plan.levels import plan_pooling
