@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import onnx
 import onnxruntime
@@ -95,6 +96,41 @@ def _simple_itk(case: Case, x: np.ndarray) -> Iterator[Entry]:
         )
 
 
+def resized_by_opencv(x: np.ndarray, size: Sequence[int]) -> Iterator[Entry]:
+    """Planes first, then across them; on OpenCV's own threads, and with a share of the work on each of ours."""
+    depth, height, width = size
+    across = cv2.INTER_AREA if depth < len(x) else cv2.INTER_LINEAR
+
+    def resize(source: np.ndarray, target: np.ndarray, interpolation: int = cv2.INTER_AREA) -> None:
+        cv2.resize(source, target.shape[::-1], target, interpolation=interpolation)
+
+    def resize_planes(slab: np.ndarray, target: np.ndarray) -> None:
+        if slab.shape[1] % height == 0:  # No window spans two planes, so one call serves them all.
+            resize(slab.reshape(-1, slab.shape[2]), target.reshape(-1, width))
+        else:
+            for pair in zip(slab, target, strict=True):
+                resize(*pair)
+
+    def call(shares: int) -> np.ndarray:
+        cv2.setNumThreads(CORES // shares)
+        planes = np.empty((len(x), height, width), x.dtype)
+        list(THREADS.map(resize_planes, np.array_split(x, shares), np.array_split(planes, shares)))
+        if depth == len(x):
+            return planes
+        out = np.empty(size, x.dtype)
+        columns = (np.array_split(each.reshape(len(each), -1), shares, axis=1) for each in (planes, out))
+        list(THREADS.map(resize, *columns, [across] * shares))
+        return out
+
+    yield Entry("OpenCV", lambda: call(1))
+    yield Entry("OpenCV on threads", lambda: call(CORES))
+
+
+def _opencv(case: Case, x: np.ndarray) -> Iterator[Entry]:
+    if case.is_block_reduction and case.method == "avg":
+        yield from resized_by_opencv(x, np.floor_divide(x.shape, case.kernel).tolist())
+
+
 def _tensorstore(case: Case, x: np.ndarray) -> Iterator[Entry]:
     def reduce(slab: np.ndarray) -> np.ndarray:
         view = tensorstore.array(slab, copy=False, write=False)
@@ -171,7 +207,7 @@ def _pytorch(case: Case, x: np.ndarray) -> Iterator[Entry]:
 
 
 def entries(case: Case, x: np.ndarray) -> list[Entry]:
-    peers = (_tinybrain, _simple_itk, _onnx_runtime, _tensorstore, _pytorch, _scikit_image)
+    peers = (_tinybrain, _opencv, _simple_itk, _onnx_runtime, _tensorstore, _pytorch, _scikit_image)
     return [entry for peer in peers for entry in peer(case, x)]
 
 

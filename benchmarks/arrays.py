@@ -19,6 +19,7 @@ CASES = [
     Case("float32", "avg", TWO, TWO),
     Case("uint16", "avg", TWO, TWO),
     Case("uint8", "avg", (1, 2, 2), (1, 2, 2)),
+    Case("uint8", "avg", (1, 2, 2), (1, 2, 2), shape=(300, 460, 500)),
     Case("uint16", "avg", (4, 4, 4), (4, 4, 4)),
     Case("float32", "avg", (3, 2, 2), TWO),
     Case("float32", "max", (3, 3, 3), TWO, 1),
@@ -65,7 +66,7 @@ def _race(case: Case) -> tuple[float, float, dict[str, float]]:
 
 
 def cases(folder: Path) -> dict[str, Table]:
-    names = ["tinybrain", "SimpleITK", "ONNX Runtime", "tensorstore", "PyTorch", "scikit-image"]
+    names = ["tinybrain", "OpenCV", "SimpleITK", "ONNX Runtime", "tensorstore", "PyTorch", "scikit-image"]
     summary = Table(["Case", OURS, "Fastest peer", "Speed-up", "Physical limit", "Over the limit"], [])
     everyone, gains = Table(["Case (ms)", OURS, *names], []), []
     for case in CASES:

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -16,8 +17,10 @@ import numpy as np
 import tensorstore
 import tifffile
 
+import poolcli
 from benchmarks import peer_job, volumes
-from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, race, run, tool
+from benchmarks.grids import assert_close, dense
+from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, milliseconds, race, run, seconds_of, tool
 
 GIB, QUARTER_GIB, SMALL_SCAN = (512, 1024, 1024), (512, 512, 512), (96, 128, 128)
 HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Other peers"]
@@ -44,7 +47,22 @@ def _load(path: Path) -> np.ndarray:
     return np.stack([_load(each) for each in sorted(path.iterdir())[::40]])
 
 
-def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds: int = 7) -> dict[str, Usage]:
+def _all_agree(outputs: Mapping[str, Path]) -> None:
+    ours = _load(outputs[OURS]).astype("i4")
+    for path in outputs.values():
+        # Peers round their own ways, and in a pyramid, at every level.
+        assert np.abs(_load(path) - ours).max() <= (2 if path.suffix == ".zarr" else 1), (
+            f"{path.name} differs"
+        )
+
+
+def _contest(
+    folder: Path,
+    suffix: str,
+    commands: Mapping[str, Command],
+    rounds: int = 7,
+    check: Callable[[Mapping[str, Path]], None] = _all_agree,
+) -> dict[str, Usage]:
     """Each contender's best time and its peak memory. Outputs stay as `folder / NAME + suffix`."""
     outputs = {name: folder / f"{name.replace(' ', '')}{suffix}" for name in commands}
     peaks = {}
@@ -57,12 +75,7 @@ def _contest(folder: Path, suffix: str, commands: Mapping[str, Command], rounds:
 
     timer(OURS)  # Compiles the kernel.
     times = race({name: lambda name=name: timer(name) for name in commands}, rounds, list(commands)[1:])
-    ours = _load(outputs[OURS]).astype("i4")
-    for name, path in outputs.items():
-        # Peers round their own ways, and in a pyramid, at every level.
-        assert np.abs(_load(path) - ours).max() <= (2 if suffix == ".zarr" else 1), (
-            f"{name} differs on {suffix}"
-        )
+    check(outputs)
     return {name: Usage(times[name], peaks[name]) for name in commands}
 
 
@@ -131,6 +144,56 @@ def files(folder: Path) -> dict[str, Table]:
     contenders = {OURS: _ours(source), "h5py + tinybrain": _peer("h5py_tinybrain", source)}
     table.rows.append(_row("256 MiB as gzip-chunked HDF5", _contest(folder, ".h5", contenders)))
     return {"files": table}
+
+
+def scans(folder: Path) -> dict[str, Table]:
+    table, shape, spacing = Table(HEADER[:-1], []), (300, 512, 512), (1.25, 0.7, 0.7)
+    x, steps = volumes.scan(shape, "int16"), [2 / float(np.float32(each)) for each in spacing]
+    size = np.ceil(np.divide(shape, steps)).astype(int)
+    area, linear = (dense(x, size, kind, steps) for kind in ("area", "linear"))
+
+    def check(outputs: Mapping[str, Path]) -> None:
+        ours, theirs = (nibabel.load(path) for path in outputs.values())
+        np.testing.assert_allclose(ours.affine, theirs.affine, atol=1e-4)
+        assert_close(OURS, _load(outputs[OURS]).T, area, 0.6)
+        inner = np.s_[:-1, :-1, :-1]  # SimpleITK leaves a voxel empty if its centre is outside.
+        assert_close("SimpleITK", _load(outputs["SimpleITK"]).T[inner], linear[inner], 1)
+
+    for suffix in (".nii", ".nii.gz"):
+        source = volumes.write(folder / f"in{suffix}", shape, "int16", spacing)
+        contenders = {
+            OURS: _ours(source, "avg", "--voxel-size", 2),
+            "SimpleITK": _peer("simpleitk_resample", source, "2"),
+        }
+        usages = _contest(folder, suffix, contenders, check=check)
+        table.rows.append(_row(f"A 512x512x300 CT to 2 mm, `{suffix}`", usages)[:-1])
+    return {"scans": table}
+
+
+def regions(folder: Path) -> dict[str, Table]:
+    table = Table(["`avg --factor 2` on", "Whole file", "A region of 1%", "Share of the time"], [])
+    plain = volumes.write(folder / "in.npy", GIB, "uint16")
+    part = {"z": slice(200, 310), "y": slice(400, 620), "x": slice(400, 622)}
+    region = ",".join(f"{axis}={span.start}:{span.stop}" for axis, span in part.items())
+    for label, name, compress in (
+        ("1 GiB of Zarr", "in.zarr", None),
+        ("1 GiB of gzip HDF5", "in.h5", "gzip"),
+    ):
+        poolcli.convert(plain, source := folder / name, chunks=peer_job.CHUNK, compress=compress)
+
+        def timer(output: Path, source: Path = source, **options: str) -> float:
+            output.unlink(missing_ok=True)
+            os.sync()
+            return seconds_of(partial(poolcli.pool_file, source, output, "avg", factor=2, **options))
+
+        whole, piece = folder / "whole.npy", folder / "piece.npy"
+        times = race({"whole": partial(timer, whole), "region": partial(timer, piece, region=region)}, 4)
+        halved = tuple(slice(span.start // 2, span.stop // 2) for span in part.values())
+        np.testing.assert_array_equal(np.load(piece), np.load(whole)[halved])
+        table.rows.append(
+            [label, *map(milliseconds, times.values()), f"{times['region'] / times['whole']:.1%}"]
+        )
+    return {"regions": table}
 
 
 def zarr(folder: Path) -> dict[str, Table]:

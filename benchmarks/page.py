@@ -17,6 +17,7 @@ PACKAGES = (
     "numba",
     "numpy",
     "tinybrain",
+    "opencv-python-headless",
     "SimpleITK",
     "onnxruntime",
     "tensorstore",
@@ -85,9 +86,12 @@ def _draw(text: str) -> None:
 
     groups = {
         "In memory": _speed_ups(text, "arrays"),
-        "Whole command": [pair for name in ("files", "zarr", "batches") for pair in _speed_ups(text, name)],
+        "In memory, any grid": _speed_ups(text, "means"),
+        "Whole command": [
+            pair for name in ("scans", "files", "zarr", "batches") for pair in _speed_ups(text, name)
+        ],
     }
-    figure = Figure(figsize=(10, 7), layout="constrained")
+    figure = Figure(figsize=(10, 9), layout="constrained")
     axes = figure.subplots()
     for title, pairs in groups.items():
         axes.bar_label(

@@ -18,6 +18,23 @@ def simpleitk(source, target):
     SimpleITK.WriteImage(SimpleITK.BinShrink(SimpleITK.ReadImage(source), (2, 2, 2)), target)
 
 
+def simpleitk_resample(source, target, voxel_size):
+    import math
+
+    import SimpleITK
+
+    image, spacing = SimpleITK.ReadImage(source), float(voxel_size)
+    steps = [spacing / own for own in image.GetSpacing()]
+    resampler = SimpleITK.ResampleImageFilter()
+    resampler.SetSize([math.ceil(length / step) for length, step in zip(image.GetSize(), steps, strict=True)])
+    resampler.SetOutputSpacing([spacing] * 3)
+    resampler.SetOutputOrigin(
+        image.TransformContinuousIndexToPhysicalPoint([(step - 1) / 2 for step in steps])
+    )
+    resampler.SetOutputDirection(image.GetDirection())
+    SimpleITK.WriteImage(resampler.Execute(image), target)
+
+
 def nibabel_tinybrain(source, target):
     import nibabel
     import numpy

@@ -47,15 +47,18 @@ def labels(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     return ((cells[0] * 7919 + cells[1]) * 104729 + cells[2]).astype(dtype)
 
 
-def write(path: Path, shape: tuple[int, int, int], dtype: str) -> Path:
+def write(
+    path: Path, shape: tuple[int, int, int], dtype: str, spacing: tuple[float, ...] = (1, 1, 1)
+) -> Path:
     """A z,y,x volume, plane by plane, with its format's usual library. HDF5 is gzipped if so named."""
     stream = planes(shape, dtype)
     if ".nii" in path.name:
         header = nibabel.Nifti1Header()
         header.set_data_dtype(dtype)
         header.set_data_shape(shape[::-1])
-        header.set_qform(np.eye(4), 1)
-        header.set_sform(np.eye(4), 1)
+        header.set_qform(affine := np.diag([*spacing[::-1], 1]), 1)
+        header.set_sform(affine, 1)
+        header.set_xyzt_units("mm")
         with nibabel.openers.ImageOpener(path, "wb") as file:
             header.write_to(file)
             for plane in stream:
