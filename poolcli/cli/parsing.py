@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_UNIT = "[cmnu\u00b5\u03bc]?m|angstrom"
-_CONTINUATION = re.compile(
-    rf"(([a-z]=)?({_NUMBER.pattern}({_UNIT})?|(-?\d+)?:(-?\d+)?)|[cmnu\u00b5\u03bc]m),?", re.IGNORECASE
+_CONTINUATION = re.compile(rf"([a-z]=)?({_NUMBER.pattern}|(-?\d+)?:(-?\d+)?),?", re.IGNORECASE)
+_LENGTH = re.compile(
+    rf"([a-z]=)?{_NUMBER.pattern}([cmnu\u00b5\u03bc]?m|angstrom),?|[cmnu\u00b5\u03bc]m", re.IGNORECASE
 )
 
 
@@ -51,7 +51,10 @@ class ListCommand(click.Command):
                 and (option.metavar or "").endswith("...")
                 and rest
                 and _goes_on(joined[-1])
-                and _CONTINUATION.fullmatch(rest[-1])
+                and (
+                    _CONTINUATION.fullmatch(rest[-1])
+                    or (option.name == "voxel_size" and _LENGTH.fullmatch(rest[-1]))
+                )
             ):
                 joined[-1] += f" {rest.pop()}"
         return super().parse_args(ctx, joined)

@@ -89,7 +89,7 @@ class Boxes(PoolingWindow):
     def trimmed(self) -> tuple[Boxes, int]:
         """Without the inputs before and after all boxes, unless they are no more than a gap; and the first kept."""
         first, stop = self._first(0), self._stop(self.count - 1)
-        if max(first, self.length - stop) <= self.gap:
+        if self.count > 1 and max(first, self.length - stop) <= self.gap:
             return self, 0
         origin = first * self.unit
         return replace(

@@ -10,7 +10,6 @@ from poolcli.errors import DataError
 from poolcli.model.operation import Encoding, Operation
 from poolcli.model.volume import SPATIAL, Shape, Volume
 from poolcli.options import Options, methods_of
-from poolcli.plan.axes import resolve_axes
 from poolcli.plan.levels import plan_pooling, tie_order
 from poolcli.plan.plan import Level
 
@@ -41,9 +40,7 @@ def plan_gradient(x: Volume, dzdy: Volume, options: Options, *, same_format: boo
     assert isinstance(forward.operation, Operation)
     return replace(
         forward,
-        output=replace(
-            resolve_axes(x, options).selected.as_other_quantity(), dtype=result_type, scaling=None, fill=None
-        ),
+        output=replace(forward.input.as_other_quantity(), dtype=result_type, scaling=None, fill=None),
         operation=replace(
             forward.operation,
             result_type=result_type,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -10,13 +11,15 @@ import numpy as np
 
 from poolcli.errors import DataError
 from poolcli.model.conversion import integer_range, natural_type
+from poolcli.model.geometry import Placement
 from poolcli.model.operation import Copy, Encoding, Operation, nominal_voxels
-from poolcli.model.placing import Placing
-from poolcli.model.volume import Scaling, Volume
+from poolcli.model.placing import Part, Placing
+from poolcli.model.volume import Channel, Regridded, Scaling, Volume
 from poolcli.model.window import Sliding
 from poolcli.options import Options
-from poolcli.plan.axes import resolve_axes
-from poolcli.plan.grids import as_asked
+from poolcli.plan.axes import resolve_axes, values_by_axis
+from poolcli.plan.grids import as_number, in_own_unit
+from poolcli.plan.like import arranged_like
 from poolcli.plan.plan import Level
 from poolcli.plan.windows import make_windows
 
@@ -43,7 +46,18 @@ def plan_pooling(given: Volume, options: Options, *, keep_scaling: bool = False)
     result_type = natural if options.dtype is None else options.dtype
     if options.ignore is None:
         encoding = with_fill(encoding, volume, result_type)
-    placing = None
+    starts = (
+        [region[whole.order.index(axis)].start for axis in range(whole.ndim)] if region else [0] * whole.ndim
+    )
+    inputs = tuple(
+        Part(start + part.start, part.count, length)
+        for start, part, length in zip(starts, inputs, whole.shape, strict=True)
+    )
+    crop = placing = None
+    # A gradient fills its part of X. A pooling is only ever shown its part.
+    if options.command != "backward" and not all(part.is_whole for part in inputs):
+        crop = whole.to_storage([slice(part.start, part.start + part.count) for part in inputs])
+        inputs = tuple(Part(0, part.count, part.count) for part in inputs)
     if not all(part.is_whole for part in (*inputs, *outputs)):
         fill = _padding_value(options, result_type, kept_scaling) if is_padded else 0
         placing = Placing(volume.to_storage(inputs), volume.to_storage(outputs), fill)
@@ -69,7 +83,7 @@ def plan_pooling(given: Volume, options: Options, *, keep_scaling: bool = False)
     output = _holding_results(
         volume.resampled(tuple(part.length for part in outputs), index_maps, merged), operation
     )
-    output, output_axes = as_asked(replace(output, scaling=kept_scaling), volume, pooled, options)
+    output, output_axes = _as_asked(replace(output, scaling=kept_scaling), volume, pooled, options)
     if (
         method.type_rule == "sum"
         and not options.slides
@@ -81,7 +95,17 @@ def plan_pooling(given: Volume, options: Options, *, keep_scaling: bool = False)
         warnings += ("The output's grid does not touch the input, so it holds nothing but --fill.",)
     pooled = tuple(sorted(grids)) if options.like_volume else pooled
     return Level(
-        whole, output, pooled, windows, operation, warnings + unmatched, None, region, grids, output_axes
+        whole,
+        output,
+        pooled,
+        windows,
+        operation,
+        warnings + unmatched,
+        None,
+        region,
+        crop,
+        grids,
+        output_axes,
     )
 
 
@@ -102,7 +126,52 @@ def plan_copy(given: Volume, options: Options, *, keep_scaling: bool = False) ->
     )
     windows = tuple(map(Sliding.identity, volume.shape))
     return Level(
-        whole, output, pooled, windows, Copy(volume.storage_shape, encoding, dtype), warnings, region=region
+        whole,
+        output,
+        pooled,
+        windows,
+        Copy(volume.storage_shape, encoding, dtype),
+        warnings,
+        None,
+        region,
+        region,
+    )
+
+
+def _as_asked(
+    output: Volume, volume: Volume, pooled: tuple[int, ...], options: Options
+) -> tuple[Volume, tuple[int, ...] | None]:
+    """The resampled `volume` with the very sizes, axis order or added axis that the options ask for.
+
+    Also gives the input's axis behind each of the output's, if their order has changed.
+    """
+    axes = None
+    if options.voxel_size:
+        for axis, size in values_by_axis(options.voxel_size, volume, pooled).items():
+            if (placement := output.geometry.placements[axis]).spacing:
+                exact = replace(placement, spacing=in_own_unit(size, volume, axis))
+                output = replace(output, geometry=output.geometry.with_placement(axis, exact))
+    if options.like_volume:
+        output, axes = arranged_like(options.like_volume, volume, output)
+    if options.values:
+        output = _with_label_axis(output, options.values.values)
+        axes = axes and (*axes, len(axes))
+    return output, axes
+
+
+def _with_label_axis(output: Volume, labels: Sequence[Fraction | float]) -> Volume:
+    if (channel := output.axis("c")) is not None and output.shape[channel] > 1:
+        raise DataError(
+            "it has channels already, and the labels' shares are to be channels. Pick one, as with --region c=0."
+        )
+    return replace(
+        output.without_channels(),
+        shape=(*output.shape, len(labels)),
+        order=(*output.order, output.ndim),
+        axes=output.axes.replace("c", "n") + "c",
+        geometry=replace(output.geometry, placements=(*output.geometry.placements, Placement())),
+        channels=tuple(Channel(str(as_number(label))) for label in labels),
+        native=output.native if isinstance(output.native, Regridded) else Regridded(output.native),
     )
 
 

@@ -175,7 +175,9 @@ class Level:
     dzdy_axes: tuple[int, ...] | None = None
     """For a gradient: the axis of X that each axis of DZDY stands for."""
     region: Region | None = None
-    """The part of the input that the operation sees, in storage order."""
+    """That of --region, in storage order."""
+    crop: Region | None = None
+    """The part of the input that the operation is given: the region, less what the output's grid leaves out."""
     grids: Mapping[int, AxisGrid] = field(default_factory=dict)
     """By shown axis, where the windows are not a kernel at a stride."""
     output_axes: tuple[int, ...] | None = None

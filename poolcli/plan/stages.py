@@ -56,7 +56,7 @@ class _Route(NamedTuple):
 
 def plan_stages(plan: Plan, budget: Budget) -> tuple[Stage, ...]:
     stages: list[Stage] = []
-    inputs = [plan.inputs[0].within(plan.levels[0].region), *plan.inputs[1:]]
+    inputs = [plan.inputs[0].within(plan.levels[0].crop), *plan.inputs[1:]]
     for level in range(len(plan.levels)):
         stages += _level_stages(plan, level, [stages[-1].sink] if level else inputs, budget)
     return tuple(stages)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
 from poolcli.errors import DataError, UsageError
 from poolcli.model.arguments import PerAxis
+from poolcli.model.boxes import FORGIVEN, Boxes, Footprint
 from poolcli.model.geometry import IndexMap
 from poolcli.model.placing import Part
 from poolcli.model.volume import Volume
 from poolcli.model.window import PoolingWindow, Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import values_by_axis
-from poolcli.plan.grids import AxisGrid, fill_grid, make_grids
+from poolcli.plan.grids import AxisGrid, make_grids
+from poolcli.plan.like import match_like
 
 _LONGEST_EXTENT = 2**48
 
@@ -37,13 +40,20 @@ class Windows(NamedTuple):
 def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> Windows:
     assert options.method
     slides = _sliding_windows(volume, pooled, options) if options.slides else {}
-    grids = {} if options.slides else make_grids(volume, pooled, options)
+    if options.like_volume:
+        grids = {axis: grid for axis, (_, grid) in match_like(volume, options.like_volume).items()}
+    else:
+        grids = {} if options.slides else make_grids(volume, pooled, options)
+    for axis, each in grids.items():
+        if each.defect:
+            flag = "--like" if options.like_volume else options.sizes.option
+            raise DataError(f"along {volume.axes[axis]}, {each.defect}. Check {flag}.")
     if options.method.footprint == "centre":
         grids, slides = grids | {axis: _grid_of(window) for axis, window in slides.items()}, {}
     per_axis = []
     for axis, length in enumerate(volume.shape):
         if grid := grids.get(axis):
-            window, inputs, outputs = fill_grid(grid, options)
+            window, inputs, outputs = _fill_grid(grid, options)
             per_axis.append((window, grid.index_map, inputs, outputs))
         else:
             window = slides.get(axis, Sliding.identity(length))
@@ -52,6 +62,37 @@ def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> W
             )
     windows, index_maps, seen, filled = zip(*per_axis, strict=True)
     return Windows(windows, index_maps, seen, filled, grids)
+
+
+def _fill_grid(grid: AxisGrid, options: Options) -> tuple[PoolingWindow, Part, Part]:
+    """The windows of the outputs that touch the input, and the parts of the input and output that they cover."""
+    length, step = grid.length, grid.step
+    slack = FORGIVEN * min(step, Fraction(1)) * grid.from_header
+    before, count = 0, grid.count
+    if not options.kernel:  # Whose windows all hold a voxel, wherever their centres lie.
+        before = max(math.floor((slack - grid.start) / step), 0)
+        count = min(math.ceil((length - slack - grid.start) / step), grid.count) - before
+    if count < 1:  # A window is still needed, and its one output lies past the end.
+        return Sliding.identity(1), Part(0, 1, length), Part(grid.count, 1, grid.count)
+    start, outputs = grid.start + before * step, Part(before, count, grid.count, grid.flipped)
+    footprint = _footprint(step, options)
+    is_whole = step.denominator == start.denominator == 1 and -step < start <= length - 1 - (count - 1) * step
+    if is_whole and (step == 1 or footprint in ("touch", "area", "interpolation")):
+        first, stop = max(int(start), 0), min(int(start + count * step), length)
+        window = Sliding(stop - first, count, int(step), int(step), low=first - int(start))
+        return window, Part(first, stop - first, length), outputs
+    boxes, first = Boxes.over(length, count, start, step, footprint, forgives=grid.from_header).trimmed()
+    return boxes, Part(first, boxes.length, length), outputs
+
+
+def _footprint(step: Fraction, options: Options) -> Footprint:
+    assert options.method
+    footprint = options.method.footprint
+    if options.filter and options.method.filters:
+        return options.filter
+    if footprint != "centre" and options.weights == "equal":
+        return "touch"
+    return "centre" if options.method.votes and step <= 1 else footprint
 
 
 def _grid_of(window: Sliding) -> AxisGrid:

@@ -60,9 +60,12 @@ def compute(plan: Plan, arrays: Sequence[np.ndarray]) -> np.ndarray:
     (level,), threads = plan.levels, choose_threads(plan.options.threads)
     step, order = make_step(level.operation, plan.options.device), level.order
     x, *others = (array.transpose(level.input.order) for array in arrays)
-    x = x[(*(level.region or [...]), *[None] * (len(order) - x.ndim))]
+    x = x[(*(level.crop or [...]), *[None] * (len(order) - x.ndim))]
     needed = [(array, reaches) for array, reaches in zip([x, *others], step.reaches, strict=True) if reaches]
-    out = np.empty(step.shape, step.dtype)
+    try:
+        out = np.empty(step.shape, step.dtype)
+    except ValueError:
+        raise DataError(f"An output of the shape {level.output.shape} is too large for any array.") from None
     grid = Grid(step.shape, step.share(threads), tuple(range(out.ndim)))
     numbers, total, stopped = itertools.count(), grid.count, threading.Event()
 

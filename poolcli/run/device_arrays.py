@@ -89,8 +89,8 @@ def _prepare(options: Options, layouts: Sequence[Layout]) -> _Prepared:
     (level,) = make_plan(options, [*map(Input, volumes)]).levels
     assert isinstance(level.operation, Operation)
     views = [View(level.input.to_storage(layout.pitches), Buffer(at)) for at, layout in enumerate(layouts)]
-    if level.region:
-        views[0] = views[0].moved([part.start for part in level.region], layouts[0].dtype.itemsize)
+    if level.crop:
+        views[0] = views[0].moved([part.start for part in level.crop], layouts[0].dtype.itemsize)
     run = ResidentRun(gpu, level.operation, views)
     stored_pitches = dense_pitches(run.shape)
     pitches = tuple(stored_pitches[level.input.order.index(axis)] for axis in range(len(run.shape)))

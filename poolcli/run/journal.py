@@ -145,6 +145,8 @@ def _from_version_1(
     }
     if options.ties == "smallest":  # It was the only rule.
         given["--ties"] = options.ties
+    if options.weights == "equal":  # So were these.
+        given["--weights"] = options.weights
     listed = {path: status for path, *status in head["inputs"]}
     watched = (path for each in opened for path in each.source.watched_files())
     stores = [folder for each in opened for folder in each.source.files[-1:] if folder.is_dir()]
@@ -178,6 +180,7 @@ def _outdated_in_version_1(plan: Plan, stage: Stage) -> bool:
         or given.is_turned
         or (given.format.name == "tiff" and given.location.pick not in (None, "0"))
         or (plan.options.dtype is not None and isinstance(operation, Operation) and operation.narrows)
+        or (plan.options.size is not None and plan.options.weights != "equal")
         or stage.counts_output
     )
 

@@ -235,13 +235,13 @@ class Census:
 def count_cropped(plan: Plan, census: Census) -> None:
     """Add the values of the input that lie outside the output's grid, where no stage reads."""
     number, stage = next(((at, each) for at, each in enumerate(plan.stages) if each.counts_input), (0, None))
-    if not (stage and isinstance(operation := stage.operation, Operation) and operation.placing):
+    if not (stage and isinstance(operation := stage.operation, Operation) and (crop := plan.levels[0].crop)):
         return
     given = plan.inputs[0]
     rest, slabs = list(plan.levels[0].region or whole(given.volume.storage_shape)), []
     selected = tuple(rest)
-    for axis, (span, part) in enumerate(zip(selected, operation.placing.inputs, strict=True)):
-        rest[axis] = read = slice(span.start + part.start, span.start + part.start + part.count)
+    for axis, (span, read) in enumerate(zip(selected, crop, strict=True)):
+        rest[axis] = read
         ends = slice(span.start, read.start), slice(read.stop, span.stop)
         slabs += [(*rest[:axis], end, *rest[axis + 1 :]) for end in ends if end.start < end.stop]
     for slab in [selected] if slabs and given.access.ordered else slabs:

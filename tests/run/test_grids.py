@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 
 import nibabel
 import nrrd
@@ -357,3 +358,35 @@ def test_a_grid_that_misses_the_input_is_all_fill_and_has_no_gradient():
     np.testing.assert_array_equal(load("out.nii"), np.full((4, 5, 6), 3))
     invoke("backward", "--method", "avg", "--like", "like.nii", "in.nii", "like.nii", "dzdx.nii")
     np.testing.assert_array_equal(load("dzdx.nii"), np.zeros(SHAPE))
+
+
+@pytest.mark.parametrize("command", ["avg --voxel-size 1 --spacing 1 --size 1", "nearest --size 1"])
+def test_one_voxel_of_a_huge_volume_needs_little(command):
+    assert report(*command.split(), "--shape", 2000, 2000, 2000, "--explain")["memory_bytes"] < 2**20
+
+
+def test_the_gradient_of_a_region_is_zero_outside_it():
+    np.save("x.npy", VALUES)
+    np.save("dzdy.npy", np.ones((2, 15, 7), "f4"))
+    invoke("backward", "--method", "sum", "--factor", 2, "--region", "z=5:9", "x.npy", "dzdy.npy", "dzdx.npy")
+    wanted = np.zeros(SHAPE)
+    wanted[5:9] = 1
+    np.testing.assert_array_equal(np.load("dzdx.npy"), wanted)
+
+
+def test_absurd_grids_are_refused():
+    save("in.nii")
+    save("like.nii", VALUES, np.diag([1e18, 1e18, 1e18, 1]))
+    assert "Check --like" in refusal("avg", "--like", "like.nii", "in.nii", "out.nii")
+    with pytest.raises(poolcli.PoolError, match="too large"):
+        poolcli.pool(VALUES, "avg", factor=1e-6)
+
+
+def test_only_a_voxel_size_takes_a_word_with_a_unit():
+    os.mkdir("1mm")
+    tifffile.imwrite("1mm/a0.tif", np.ones((8, 8), "u1"))
+    assert report("avg", "--factor", 2, "1mm", "out.npy")["input"]["path"] == "1mm"
+    save("in.nii")
+    assert report("avg", "--voxel-size", "2mm", "2mm", "3mm", "in.nii", "out.nii")["output"][
+        "voxel_size"
+    ] == [2, 2, 3]
