@@ -86,6 +86,7 @@ def cases(draw, dtypes=TYPES, flavours=("mixed", "ties", "tame"), most_work=20_0
     windows = [oracle.sliding(length, 1) for length in shape]
     options = {"axes": axes}
     if draw(st.integers(0, 4)) == 0:
+        options["weights"] = "equal"
         options["size"] = [draw(st.integers(1, shape[axis] + 3)) for axis in pooled]
         options["weights"] = "equal"
         for axis, size in zip(pooled, options["size"], strict=True):

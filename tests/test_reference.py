@@ -62,6 +62,7 @@ def test_pool_and_pool_backward(case, arrays):
     options = {
         "axes": "".join(next(spatial) if axis in case["axes"] else "n" for axis in range(arrays["x"].ndim)),
         "size": case.get("output_size"),
+        "weights": "equal",
         "padding": case.get("pad"),
         "power": case.get("p"),
         "ceil": case["ceil_mode"],

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import poolcli
 from tests.command import invoke, report
 
 SAMPLES = Path(__file__).parents[2] / "sample_data"
@@ -57,6 +58,10 @@ def test_a_file_may_be_named_by_a_number(flags, tmp_path, monkeypatch):
         ("--factor 2 --no-ceil", "9 10", [[0, 0], [0, 0]], [4, 5]),
         ("--factor 20", "9 10", [[0, 0], [0, 0]], [1, 1]),
         ("--size 4 25", "9 10", None, [4, 25]),
+        ("--factor 2.5 0.5", "9 10", None, [4, 20]),
+        ("--factor 2.5 --no-ceil", "9 10", None, [3, 4]),
+        ("--voxel-size 2mm --spacing 500 3000 --unit um", "9 10", None, [3, 15]),
+        ("--voxel-size 2 --size 4 25 --spacing 1", "9 10", None, [4, 25]),
     ],
 )
 def test_padding_and_output_size(flags, shape, padding, output):
@@ -138,6 +143,13 @@ def test_a_presets_stride(preset, avg, others):
         assert explained(f"--preset {preset} -k 3 3 {flag}", "8 8 8 8", method)["stride"] == [stride] * 2
 
 
+@pytest.mark.parametrize("preset", ["torch", "onnx", "brainstate", "matconvnet"])
+def test_a_preset_weighs_voxels_equally(preset):
+    x, options = np.float32([[10, 20, 30, 40, 50]]), {"size": (1, 2), "axes": "yx", "preset": preset}
+    assert poolcli.pool(x, "avg", **options).tolist() == [[20, 40]]
+    assert poolcli.pool(x, "avg", weights="overlap", **options).tolist() == [[18, 42]]
+
+
 def test_spacing_and_unit_correct_the_file():
     planned = report(
         *["avg", "--factor", 2, "--spacing", "z=500", "--unit", "nm"], "--explain", SAMPLES / "stack.tif"
@@ -150,6 +162,15 @@ def test_spacing_and_unit_correct_the_file():
     [
         ("avg", "exactly one of"),
         ("avg -k 2 --factor 2", "exactly one of"),
+        ("avg --factor 2 --size 2", "only --voxel-size and --size go together"),
+        ("avg --spacing 2", "use --voxel-size"),
+        ("resample", "exactly one of --factor"),
+        ("fractions", "exactly one of --factor"),
+        ("avg --factor 0", "over 0"),
+        ("avg --voxel-size -2", "over 0"),
+        ("avg -k 2 --filter gaussian", "neither --kernel"),
+        ("pool --factor 2 --filter gaussian", "does not apply to max"),
+        ("pyramid --factor 2.5", "whole numbers"),
         ("avg --factor 2 -s 2", "takes no --stride"),
         ("avg --size 2 -p same", "takes no --stride"),
         ("avg -k 3 0 2", "(value 2 of 3) takes numbers of 1 or more, not 0"),
@@ -196,6 +217,9 @@ def test_a_line_that_is_wrong_for_any_file_exits_2(flags, said):
         ("avg -k 2 --axes tc", "8 8", ["0 are spatial"]),
         ("avg -k 2 --channel-axis 3", "8 8 8", ["out of range"]),
         ("avg -k 2 --preset onnx", "8 8", ["does not fit"]),
+        ("nearest --voxel-size 2", "8 8", ["no voxel size", "--spacing"]),
+        ("convert --region x=8", "8 8", ["8 voxels", "leaves none"]),
+        ("fractions --factor 2", "8 8", ["--values"]),
     ],
 )
 def test_a_line_that_does_not_suit_the_array_exits_1(flags, shape, said):

@@ -54,18 +54,35 @@ def test_the_json_report_of_a_dry_run_is_that_of_the_run():
         "stride": [2, 2, 2],
         "dilation": [1, 1, 1],
         "padding": [[0, 0]] * 3,
+        "step": None,
+        "start": None,
         "pooled_axes": [0, 1, 2],
         "dropped": [0, 1, 1],
+        "region": None,
         "input": described("in.nii", [33, 41, 25], 2),
         "output": described("out.nii", [16, 20, 12], 4),
         "device": "cpu",
+        "metadata_dropped": [],
+        "labels_lost": None,
+        "blocks_reused": None,
         "warnings": [],
         "status": "written",
     }
 
 
-def test_skipped_and_failed_reports_have_every_key():
-    written, skipped, failed = report(*CALL), report(*CALL, "--skip-existing"), report(*CALL, status=1)
+@pytest.mark.parametrize(
+    "command",
+    [
+        "avg -k 2",
+        "nearest --factor 2",
+        "resample --voxel-size 3",
+        "fractions --size 4",
+        "convert --region z=3",
+    ],
+)
+def test_skipped_and_failed_reports_have_every_key(command):
+    call = [*command.split(), "in.nii", "out.nii"]
+    written, skipped, failed = report(*call), report(*call, "--skip-existing"), report(*call, status=1)
     assert (skipped["status"], failed["status"]) == ("skipped", "failed")
     assert "--force" in failed.pop("error")
     for each in (skipped, failed):
@@ -95,7 +112,10 @@ def test_the_report_for_people():
         ("-k 3 -s 2 -p same", "ceil(9 / 2) = 5, with padding 1 and 1"),
         ("-k 3 -s 1 --dilation 2", "floor((9 + 0 + 0 - (2 * (3 - 1) + 1)) / 1) + 1 = 5"),
         ("-k 2 -s 2 -p 1 --ceil", "+ 1 = 6, less a last window with no voxel in it = 5"),
-        ("--size 4", "floor(i * 9 / 4) to ceil((i + 1) * 9 / 4)"),
+        ("--size 4", "4 steps of 9 / 4 = 2.25"),
+        ("--factor 2.5", "ceil(9 / 2.5) = 4"),
+        ("--spacing 1 --voxel-size 2 --size 3", "3 steps of 2 from (9 - 3 * 2) / 2 = 1.5"),
+        ("--factor 2 --region x=2:7", "Region: x=2:7"),
         ("-k 2", "does not downsample; --factor does"),
         ("--factor 2", "x (assumed)"),
     ],

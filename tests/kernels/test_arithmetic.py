@@ -213,5 +213,5 @@ def test_a_mean_counts_the_voxels_of_an_axis_that_grows(width):
     x = voxels((3, 4, 5), "u1", 0)
     windows = [oracle.adaptive(*sizes) for sizes in zip(x.shape, (3, 2, width), strict=True)]
     with tuned_kernels():
-        result = poolcli.pool(x, "avg", size=(3, 2, width))
+        result = poolcli.pool(x, "avg", size=(3, 2, width), weights="equal")
     oracle.assert_matches(result, oracle.pool(x, windows, "avg"))

@@ -105,6 +105,8 @@ def failure(address, source="in.npy", output="out.zarr"):
             ["pyramid", "--levels", 3, *POOL[1:], *CHUNKS, "--shards", "4,16,32", "in.nii.gz"],
             "out.zarr",
         ),
+        (["resample", "--factor", 1.7, "--region", "z=3:30", *POOL[3:], "in.nii.gz"], "out.nii.gz"),
+        (["convert", "--region", "y=5:70", *POOL[3:], *CHUNKS, "in.npy"], "out.zarr"),
         (["backward", "--method", *POOL, "--chunks", "8,32,32", "in.npy", "dzdy.npy"], "out.zarr"),
         (["avg", "--like", "like.nii", *POOL[3:], *CHUNKS, "in.nii.gz"], "out.zarr"),
         (["max", "--region", "z=3:", "--factor", 1.5, *POOL[3:], *CHUNKS, "in.npy"], "out.zarr"),

@@ -92,6 +92,7 @@ def test_a_lost_label_is_reported():
             {"kernel": 2, "stride": 5},
             {"kernel": 3, "stride": 3},
             {"size": 4},
+            {"size": 4, "weights": "equal"},
             {"kernel": 2, "dilation": 3},
         ]
     ),

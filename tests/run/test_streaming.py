@@ -60,7 +60,7 @@ def by_letter(options, axes):
 @settings(max_examples=settings().max_examples * 3)
 @given(
     case=cases(dtypes=["f4"], most_work=60_000),
-    method=st.sampled_from(["avg", "max", "median"]),
+    method=st.sampled_from(["avg", "max", "median", "nearest"]),
     ends=st.tuples(st.sampled_from(ENDS), st.sampled_from(ENDS)),
     share=st.sampled_from([0.001, 0.1, 0.3, 0.6]),
     threads=st.integers(1, 4),
@@ -85,7 +85,7 @@ def test_any_memory_and_threads_give_the_same_bits(tmp_path_factory, case, metho
     assert sorted(path.name for path in folder.iterdir()) == sorted(["in", target.name])
 
 
-@pytest.mark.parametrize("method", ["avg", "max", "lp"])
+@pytest.mark.parametrize("method", ["avg", "max", "nearest", "lp"])
 @pytest.mark.parametrize("names", [("x.nii.gz", "dy.npy", "dx.nii.gz"), ("x.npy", "dy.nii.gz", "dx.h5")])
 @pytest.mark.parametrize("window", [{"kernel": "3,4,5", "stride": "2,3,1", "padding": 1}, {"size": "7,20,5"}])
 def test_gradients_stream_across_block_edges(tmp_path, method, names, window):
