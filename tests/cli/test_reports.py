@@ -85,6 +85,7 @@ def test_skipped_and_failed_reports_have_every_key(command):
     written, skipped, failed = report(*call), report(*call, "--skip-existing"), report(*call, status=1)
     assert (skipped["status"], failed["status"]) == ("skipped", "failed")
     assert "--force" in failed.pop("error")
+    assert written.pop("values", None) == ([1] if "fractions" in command else None)
     for each in (skipped, failed):
         assert (each.keys(), each["output"].keys()) == (written.keys(), written["output"].keys())
 
