@@ -15,7 +15,7 @@ import pytest
 from tests.command import EXECUTABLE, invoke, posix_only, spawn
 
 ROOT = Path(__file__).parent.parent
-PAGES = [f"docs/{name}.md" for name in ("pooling", "reports", "frameworks")]
+PAGES = [f"docs/{name}.md" for name in ("pooling", "resampling", "reports", "frameworks")]
 
 
 def blocks(page, language):
@@ -52,6 +52,13 @@ def run_script(script):
 def test_the_readmes_commands():
     for line in commands("README.md"):
         assert "Warning" not in spawn(*shlex.split(line, comments=True)[1:]).stderr
+    for together, alone in (("head.nii", "head_2mm.nii.gz"), ("labels.nii.gz", "labels_2mm.nii.gz")):
+        images = nibabel.load(f"2mm/{together}"), nibabel.load(alone)
+        assert [image.shape for image in images] == [(85, 106, 86)] * 2
+        np.testing.assert_allclose([image.header.get_zooms() for image in images], 2, rtol=1e-6)
+        np.testing.assert_allclose(images[0].affine, images[1].affine, atol=1e-5)
+    shown = re.findall(r'<img src="docs/(.*?)"', (ROOT / "README.md").read_text("utf-8"))
+    assert shown and all((ROOT / "docs" / name).is_file() and Path(name).is_file() for name in shown)
     assert nibabel.load("pooled.nii").shape == (48, 60, 28)
     assert sorted(os.listdir("small")) == ["foam.h5", "stack.tif"]
 
@@ -69,8 +76,9 @@ def test_links_lead_somewhere():
 
 
 RECIPE_OUTPUTS = [
-    ["head_half.nii.gz", "head_half.png"],
-    ["labels_half.nii.gz", "pores_quarter.h5"],
+    ["2mm/head.nii", "2mm/labels.nii.gz"],
+    ["train/head.nii", "train/labels.nii.gz"],
+    ["coarse.png", "labels_coarse.nii.gz", "pores_quarter.h5"],
     ["isotropic.tif", "projection.tif"],
     ["bids/derivatives/half/sub-02/anat/sub-02_T1w.nii", "half/sub-01_T1w_half.nii.gz"],
     ["pooled/head.nii", "pooled-0.jsonl"],
@@ -81,7 +89,7 @@ RECIPE_OUTPUTS = [
 @pytest.mark.parametrize(
     ("script", "outputs"),
     list(zip(blocks("docs/recipes.md", "sh"), RECIPE_OUTPUTS, strict=True)),
-    ids=["mri", "labels", "stack", "bids", "slurm"],
+    ids=["2mm", "cubes", "labels", "stack", "bids", "slurm"],
 )
 def test_a_recipe(script, outputs):
     assert "Warning" not in run_script(script).stderr
