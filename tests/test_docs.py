@@ -78,7 +78,7 @@ def test_links_lead_somewhere():
 RECIPE_OUTPUTS = [
     ["2mm/head.nii", "2mm/labels.nii.gz"],
     ["train/head.nii", "train/labels.nii.gz"],
-    ["coarse.png", "labels_coarse.nii.gz", "pores_quarter.h5"],
+    ["coarse.png", "labels_coarse.nii.gz", "pores_4um.h5"],
     ["isotropic.tif", "projection.tif"],
     ["bids/derivatives/half/sub-02/anat/sub-02_T1w.nii", "half/sub-01_T1w_half.nii.gz"],
     ["pooled/head.nii", "pooled-0.jsonl"],
