@@ -43,10 +43,8 @@ def match_like(volume: Volume, like: Volume) -> dict[int, tuple[int, AxisGrid]]:
         direction = wanted[:3, column] / np.linalg.norm(wanted[:3, column])
         row, count = int(abs(direction @ directions).argmax()), like.shape[other]
         angle = math.asin(min(float(np.linalg.norm(np.cross(directions[:, row], direction))), 1.0))
-        if (
-            angle > _ROUNDING_RADIANS
-            and abs(np.delete(mapping[:3, column], row)).max() * count > _ROUNDING_DRIFT
-        ):
+        drifts = abs(np.delete(mapping[:3, column], row)).max() * count > _ROUNDING_DRIFT
+        if angle > _ROUNDING_RADIANS * (1 if drifts else 20):
             raise DataError(
                 f"the grid of --like is turned by {math.degrees(angle):.3g} degrees against its own, and poolcli does "
                 "not rotate. Use --voxel-size, or a tool such as antsApplyTransforms or mrtransform."
@@ -57,7 +55,11 @@ def match_like(volume: Volume, like: Volume) -> dict[int, tuple[int, AxisGrid]]:
                     f"the file of --like has an axis {like.axes[other]}, which this one lacks. Use --size."
                 )
             continue
-        step, flipped = whole_if_nearly(Fraction(abs(mapping[row, column]))), bool(mapping[row, column] < 0)
+        step, flipped = Fraction(abs(mapping[row, column])), bool(mapping[row, column] < 0)
+        # The stated sizes give the very step of --voxel-size, free of the rounding in the directions.
+        sizes = like.geometry.placements[other].step, volume.geometry.placements[along].step
+        stated = Fraction(sizes[0]) / Fraction(sizes[1])
+        step = whole_if_nearly(stated if math.isclose(stated, step, rel_tol=1e-6) else step)
         centre = Fraction(mapping[row, 3]) + Fraction(1, 2)
         start = snapped(centre + step / 2 - step * count if flipped else centre - step / 2, FORGIVEN)
         matched[along] = other, AxisGrid(volume.shape[along], count, start, step, True, flipped)

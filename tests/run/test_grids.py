@@ -390,3 +390,15 @@ def test_only_a_voxel_size_takes_a_word_with_a_unit():
     assert report("avg", "--voxel-size", "2mm", "2mm", "3mm", "in.nii", "out.nii")["output"][
         "voxel_size"
     ] == [2, 2, 3]
+
+
+def test_like_breaks_ties_as_the_voxel_size_does():
+    save("in.nii", VALUES % 3, affine_of(TURN, (1.75, 1.75, 3)))
+    invoke("mode", "--voxel-size", 2, "in.nii", "a.nii")
+    invoke("mode", "--like", "a.nii", "in.nii", "b.nii")
+    np.testing.assert_array_equal(load("b.nii"), load("a.nii"))
+
+
+def test_a_dry_run_of_a_batch_knows_that_its_folder_would_be_made():
+    save("in.nii")
+    assert report("avg", "--voxel-size", 2, "in.nii", "--out-dir", "new", "--explain")["warnings"] == []
