@@ -175,8 +175,10 @@ def fractions(input: Any, output: PathLike | None = None, **options: Unpack[Frac
     Report or ndarray
         For a file, the dict that the command prints with --json, whose "values" lists the labels.
     """
-    if output is None:
+    if output is None and not isinstance(input, str | os.PathLike):
         return _on_arrays("fractions", [input], None, {**options})
+    if output is None:
+        raise ArgumentError("The fractions of a file need an output. Give its name after the input's.")
     return _on_files("fractions", input, output, None, {**options})
 
 

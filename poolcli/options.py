@@ -182,7 +182,7 @@ class Options:
     factor: PerAxis[int | Fraction] | None = _option(
         "Window",
         "Downsample by this much, which may be any number over 0. A whole one is --kernel F --stride F --ceil. "
-        "A pyramid by default halves the finest spatial axes at each level.",
+        "A pyramid's is whole, and by default halves the finest spatial axes at each level.",
         arguments.parse_factors,
         metavar="F...",
         keyword_type=_NUMBERS,

@@ -160,6 +160,8 @@ def _metadata_dropped(plan: Plan) -> list[str]:
         kept.add(Fact.FILL_VALUE)  # NaN needs no declaring.
     if plan.options.values:
         kept.add(Fact.LABELS)  # They are the channels.
+    if level.region:  # One channel or time point has no need of them.
+        kept |= {Fact.AXIS_NAMES, Fact.TIME_STEP} - set(level.output.metadata)
     own, restated = set(plan.inputs[0].volume.metadata), set(level.input.metadata)
     # Names from --axes are not the file's to lose, and they overrule its own.
     return sorted((own | restated) - kept - ({Fact.AXIS_NAMES} - (own & restated)))

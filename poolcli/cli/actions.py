@@ -59,7 +59,7 @@ def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
     if options.command == "info":
         _describe(options, paths, printer)
     elif options.shape is not None:
-        if not options.explain or len(paths) > 1 or is_batch or options.like:
+        if not options.explain or len(paths) > 1 or is_batch:
             raise UsageError("--shape stands in for an input under --explain. Give --explain, and no file.")
         _one(options, [], paths, printer)
     elif is_batch:

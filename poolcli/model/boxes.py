@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
@@ -15,7 +16,7 @@ import numpy as np
 
 from poolcli.model.window import PoolingWindow, Taps, Weights
 
-Weighing = Literal["equal", "overlap", "gaussian", "lanczos"]
+Weighing = Literal["equal", "overlap", "gaussian", "lanczos", "unsigned lanczos"]
 Footprint = Literal["touch", "centre", "area", "interpolation", "gaussian", "lanczos"]
 """What an output voxel sees: the voxels that it touches, the one under its centre, its own area, at least
 one voxel's area, or a filter's support."""
@@ -183,6 +184,7 @@ class Boxes(PoolingWindow):
         else:
             distances = (edges + (self.unit - self.width) // 2) / max(self.step, self.unit)
             values = np.exp(-2 * distances**2) if self.weighing == "gaussian" else _lanczos(distances)
+            values = abs(values) if self.weighing == "unsigned lanczos" else values
         return Weights(first, real, np.where(tap < real[:, None], values, 0.0), self.unit)
 
     def touching(self, first: int, last: int) -> tuple[int, int]:
@@ -195,6 +197,14 @@ class Boxes(PoolingWindow):
         starts, real, _ = self.taps()
         first = (starts + real).searchsorted(inputs, "right")
         return first, np.maximum(starts.searchsorted(inputs, "right") - first, 0)
+
+
+def unsigned(windows: Sequence[PoolingWindow]) -> tuple[PoolingWindow, ...]:
+    """The same windows with the sizes of their weights, which cannot cancel."""
+    return tuple(
+        replace(each, weighing="unsigned lanczos") if isinstance(each, Boxes) and each.overshoots else each
+        for each in windows
+    )
 
 
 def _lanczos(distances: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from poolcli.errors import DataError
 from poolcli.model.boxes import FORGIVEN
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import SPATIAL, Regridded, Volume
 from poolcli.plan.grids import AxisGrid, known_spacing, snapped, whole_if_nearly
 
@@ -27,16 +28,13 @@ def match_like(volume: Volume, like: Volume) -> dict[int, tuple[int, AxisGrid]]:
     ):
         raise DataError("the file of --like lacks a voxel size. Give the shape with --size.")
     like = like.in_unit(volume.geometry.unit) if volume.geometry.unit else like
-    own, wanted = (
-        each.geometry.ras_affine(each.xyz)
-        if volume.geometry.oriented or like.geometry.oriented
-        else each.geometry.affine(each.xyz)
-        for each in (volume, like)
-    )
+    own, wanted = _affines(volume, like)
     directions = own[:3, :3] / np.linalg.norm(own[:3, :3], axis=0)
     if not abs(np.linalg.det(directions)) > 1e-9:
         raise DataError("its axes lie in one plane, so it has no grid to match. Correct its header.")
     mapping, matched = np.linalg.solve(own, wanted), {}
+    cosines = abs(directions.T @ (wanted[:3, :3] / np.linalg.norm(wanted[:3, :3], axis=0)))
+    turn = math.degrees(math.acos(min(cosines.max(axis=0).min(), 1.0)))
     for column, other in enumerate(like.xyz):
         if other is None:
             continue
@@ -46,8 +44,8 @@ def match_like(volume: Volume, like: Volume) -> dict[int, tuple[int, AxisGrid]]:
         drifts = abs(np.delete(mapping[:3, column], row)).max() * count > _ROUNDING_DRIFT
         if angle > _ROUNDING_RADIANS * (1 if drifts else 20):
             raise DataError(
-                f"the grid of --like is turned by {math.degrees(angle):.3g} degrees against its own, and poolcli does "
-                "not rotate. Use --voxel-size, or a tool such as antsApplyTransforms or mrtransform."
+                f"the grid of --like is turned by {max(turn, math.degrees(angle)):.3g} degrees against its "
+                "own, and poolcli does not rotate. Use --voxel-size, or a tool such as antsApplyTransforms."
             )
         if (along := volume.xyz[row]) is None:
             if count > 1:
@@ -64,6 +62,22 @@ def match_like(volume: Volume, like: Volume) -> dict[int, tuple[int, AxisGrid]]:
         start = snapped(centre + step / 2 - step * count if flipped else centre - step / 2, FORGIVEN)
         matched[along] = other, AxisGrid(volume.shape[along], count, start, step, True, flipped)
     return matched
+
+
+def _affines(volume: Volume, like: Volume) -> list[np.ndarray]:
+    """Both grids in one world."""
+    both = volume, like
+    oriented = [each for each in both if each.geometry.oriented]
+    if len(oriented) == 1 and Fact.POSITION not in oriented[0].geometry.aligned(oriented[0].xyz)[1]:
+        raise DataError(
+            f"{'the file of --like' if oriented[0] is volume else 'it'} has no orientation, and the other grid is "
+            "flipped or turned, so they cannot be laid over each other. Use --voxel-size or --size."
+        )
+    affines = [(each.geometry.ras_affine if oriented else each.geometry.affine)(each.xyz) for each in both]
+    origins = [each.geometry.placements[axis].origin for each in both for axis in each.spatial_axes]
+    if not oriented and origins == [None] * len(origins):
+        affines[1][:3, 3] = affines[0][:3, 3] + (affines[1] - affines[0]).diagonal()[:3] / 2
+    return affines
 
 
 def arranged_like(like: Volume, volume: Volume, output: Volume) -> tuple[Volume, tuple[int, ...] | None]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 from poolcli.errors import InputError, reading
 from poolcli.formats import registry
+from poolcli.formats.choice import SeveralArrays
 from poolcli.options import Options
 from poolcli.plan.plan import Input
 from poolcli.storage.location import Location, stamp
@@ -35,9 +38,17 @@ class OpenInput:
                 location, follow_links=options.follow_links, watched=options.resume or not options.explain
             )
         if options.like is not None:
-            yield cls(
-                registry.locate(options.like), follow_links=options.follow_links, watched=options.resume
+            yield cls._like(options.like, options)
+
+    @classmethod
+    def _like(cls, spelled: str, options: Options) -> Self:
+        try:
+            return cls(registry.locate(spelled), follow_links=options.follow_links, watched=options.resume)
+        except SeveralArrays as error:
+            problem = re.sub(
+                r"--(dataset|series) ", lambda _: f"--like {shlex.quote(spelled)}:", error.problem
             )
+            raise InputError(error.path, problem) from None
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -78,6 +78,8 @@ def run(
 def explain_shape(options: Options, shape: Sequence[int], output: str | None) -> Report:
     """The dry run for a float32 array of this shape."""
     given = Input(Volume.plain(shape, np.dtype("float32")))
+    if options.like:
+        raise UsageError("A bare shape lies nowhere, so --like needs an input file. Give one, or use --size.")
     if given.volume.defect:
         raise UsageError(f"That shape is no use: {given.volume.defect}")
     destination = None if output is None else Destination.parse(output, options)

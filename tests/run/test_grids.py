@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 
+import h5py
 import nibabel
 import nrrd
 import numpy as np
@@ -220,7 +221,9 @@ def test_a_region_is_a_slice_in_its_place(name):
 def test_a_region_takes_its_channel_s_name():
     stack = RANDOM.integers(0, 999, (9, 3, 12, 10), "u2")
     tifffile.imwrite("in.ome.tif", stack, metadata={"axes": "ZCYX", "Channel": {"Name": ["a", "GFP", "c"]}})
-    invoke("max", "--region", "c=1,z=2:7", "--size", "z=1", "in.ome.tif", "out.ome.tif")
+    assert (
+        report("max", "--region", "c=1,z=2:7", "--size", "z=1", "in.ome.tif", "out.ome.tif")["warnings"] == []
+    )
     with tifffile.TiffFile("out.ome.tif") as file:
         np.testing.assert_array_equal(file.asarray().squeeze(), stack[2:7, 1].max(0))
         assert 'Name="GFP"' in file.ome_metadata
@@ -402,3 +405,38 @@ def test_like_breaks_ties_as_the_voxel_size_does():
 def test_a_dry_run_of_a_batch_knows_that_its_folder_would_be_made():
     save("in.nii")
     assert report("avg", "--voxel-size", 2, "in.nii", "--out-dir", "new", "--explain")["warnings"] == []
+
+
+def test_lanczos_stays_near_the_data_at_the_edge_of_a_mask():
+    ball = ((np.indices((24, 24, 24)) - 11.3) ** 2).sum(0) < 60
+    x, options = (
+        np.where(ball, RANDOM.uniform(100, 150, ball.shape), 0),
+        {"factor": 1.5, "filter": "lanczos", "ignore": 0},
+    )
+    z = poolcli.pool(x, "avg", **options)
+    assert 50 < z[z != 0].min() < z.max() < 200
+    dzdy = RANDOM.normal(size=z.shape)
+    assert np.vdot(poolcli.pool_backward(x, dzdy, "avg", **options), x) == pytest.approx(
+        np.vdot(dzdy, z), 1e-10
+    )
+
+
+def test_files_with_no_position_share_a_corner():
+    save("in.nii", code=0)
+    invoke("nearest", "--factor", 2.3, "in.nii", "a.nii")
+    assert report("nearest", "--like", "a.nii", "in.nii", "b.nii")["start"] == [0, 0, 0]
+    np.testing.assert_array_equal(load("b.nii"), load("a.nii"))
+
+
+def test_like_says_what_is_wrong_with_its_file():
+    save("in.nii", VALUES, AFFINES["sagittal"])
+    invoke("convert", "in.nii", "flat.tif")
+    assert "no orientation" in refusal("avg", "--like", "flat.tif", "in.nii", "out.nii")
+    save("in.nii")
+    save("like.nii", VALUES, affine_of(Rotation.from_euler("xz", (30, 1), degrees=True).as_matrix()))
+    assert "by 30 degrees" in refusal("avg", "--like", "like.nii", "in.nii", "out.nii")
+    with h5py.File("two.h5", "w") as file:
+        for name in "ab":
+            file.create_dataset(name, data=VALUES).attrs["element_size_um"] = [2000, 2000, 2000]
+    assert "--like two.h5:/a" in refusal("avg", "--like", "two.h5", "in.nii", "out.nii")
+    invoke("avg", "--like", "two.h5:/a", "in.nii", "out.nii")

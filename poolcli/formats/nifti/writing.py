@@ -95,6 +95,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         kept = _inherit(header, native, given, unit) if native else _fill(header, stored, packed)
         if native and is_regridded:
             _place(header, stored, int(native.header["sform_code"] or native.header["qform_code"]))
+            header["dim_info"], kept = 0, kept - {"dim_info"}
         header["dim"] = (len(grid), *grid, *[1] * (_MAX_AXES - len(grid)))
         header.set_data_dtype(COLOUR_TYPES[stored.shape[-1]] if packed else stored.dtype)
         header["scl_slope"], header["scl_inter"] = stored.scaling or (1, 0)

@@ -15,6 +15,7 @@ from poolcli.kernels.cpu.tables import pitches
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import pick_of
 from poolcli.kernels.tiling import TiledStep, dense_pitches, is_dense_from
+from poolcli.model.boxes import unsigned
 from poolcli.model.conversion import integer_range
 from poolcli.model.grid import relative
 from poolcli.model.operation import Encoding, Operation
@@ -28,6 +29,8 @@ _SHORTEST_LINE = 32
 _MOST_PLAIN_TAPS = 24
 """So many float64 additions along each axis stay within the promised 1e-14 with no compensation."""
 _PADDING = 16
+_LEAST_UNCANCELLED, _LANCZOS_SIZES = 0.2, 1.35
+"""The least ratio of a sum of weights to that of their sizes; and its usual inverse for one whole axis."""
 
 
 class _Axis(NamedTuple):
@@ -322,6 +325,34 @@ def _counted(stored: np.ndarray, encoding: Encoding) -> np.ndarray:
     )
 
 
+class _Presence:
+    """How much of each window's weight lies on voxels that count.
+
+    Lanczos weights that are left may all but cancel. Such a window falls back on their sizes.
+    """
+
+    def __init__(self, operation: Operation, weigher: Weigher, precise: bool) -> None:
+        self._weigher = weigher
+        self._least = _LEAST_UNCANCELLED * _LANCZOS_SIZES ** sum(
+            each.overshoots for each in operation.windows
+        )
+        self.fallback = (
+            Weigher(unsigned(operation.windows), divides=True, precise=precise)
+            if operation.overshoots and operation.encoding.skips
+            else None
+        )
+
+    def of(self, counted: np.ndarray, shape: Shape, region: Region) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each window's share; and the windows that fall back, if any may."""
+        present = self._weigher.floats("present", counted, shape, region)
+        if not self.fallback:
+            return present, None
+        sizes = self.fallback.floats("fallback", counted, shape, region)
+        cancels = present < sizes * self._least
+        np.copyto(present, sizes, where=cancels)
+        return present, cancels
+
+
 class WeightedStep(TiledStep):
     """A mean or sum. One kernel call serves the usual types; NumPy prepares and finishes the others."""
 
@@ -337,6 +368,7 @@ class WeightedStep(TiledStep):
         )
         precise = encoding.dtype.itemsize == 8 or result.itemsize > 4
         self._weigher = Weigher(operation.windows, divides=self._divides, precise=precise)
+        self._presence = _Presence(operation, self._weigher, precise)
         self._is_direct = (
             encoding.dtype.name in _KERNEL_TYPES
             and not encoding.skips
@@ -350,7 +382,7 @@ class WeightedStep(TiledStep):
         self.dense_from, self.whole_axes = len(self.shape) - 1, self._weigher.whole_axes
 
     def working_bytes(self, tile: Shape) -> int:
-        prepared = 0 if self._is_direct else 20 * self._input_voxels(tile) + 48 * math.prod(tile)
+        prepared = 0 if self._is_direct else 20 * self._input_voxels(tile) + 60 * math.prod(tile)
         return prepared + self._weigher.scratch_bytes(tile, 8)
 
     def table_bytes(self, tile: Shape) -> int:
@@ -368,14 +400,16 @@ class WeightedStep(TiledStep):
 
     def _prepared(self, stored: np.ndarray, target: np.ndarray, region: Region) -> None:
         encoding, values = self._encoding, _scaled(stored, self._encoding)
-        present = None
+        present = cancels = None
         if encoding.skips:
             counted = _counted(stored, encoding)
             values = np.where(counted, values, values.dtype.type(0))
-            present = self._weigher.floats("present", counted, target.shape, region)
+            present, cancels = self._presence.of(counted, target.shape, region)
 
         def weighed(name: str, part: np.ndarray) -> np.ndarray:
             results = self._weigher.floats(name, part, target.shape, region)
+            if cancels is not None and (fallback := self._presence.fallback) and cancels.any():
+                np.copyto(results, fallback.floats("fallback", part, target.shape, region), where=cancels)
             if present is not None and self._divides:
                 np.divide(results, present, out=results, where=present != 0)
             return results
@@ -424,7 +458,11 @@ class WeightedSpreadStep(TiledStep):
         divides, precise = operation.method.divides, self.dtype.itemsize > 4
         self._forward = Weigher(operation.windows, divides=divides, precise=precise)
         self._spread = Weigher(self._holders, divides=divides, precise=precise)
-        if self.kernel_type == np.float16:
+        self._presence = _Presence(operation, self._forward, precise)
+        self._fallback = Weigher(
+            [*map(transposed, unsigned(operation.windows))], divides=divides, precise=precise
+        )
+        if self.kernel_type == np.float16 or self._presence.fallback:
             self.kernel_type = _FLOAT64
         self.dense_from = len(self.shape) - 1
 
@@ -432,7 +470,12 @@ class WeightedSpreadStep(TiledStep):
         windows = tuple(window.span(size) for window, size in zip(self._holders, tile, strict=True))
         working = self._spread.scratch_bytes(tile, 8) + 24 * math.prod(windows)
         if self._operation.encoding.skips:
-            working += 3 * self._input_voxels(tile) + self._forward.scratch_bytes(windows, 1)
+            working += (
+                3 * self._input_voxels(tile)
+                + 8 * math.prod(tile)
+                + 26 * math.prod(windows)
+                + self._forward.scratch_bytes(windows, 1)
+            )
         return working
 
     def table_bytes(self, tile: Shape) -> int:
@@ -442,13 +485,16 @@ class WeightedSpreadStep(TiledStep):
         operation, gradient = self._operation, _scaled(inputs[-1], self._upstream)
         windows, around = input_region(self._holders, region), input_region(self._surroundings, region)
         counted = _counted(inputs[0], operation.encoding) if operation.encoding.skips else None
+        cancels = None
         if counted is not None and operation.method.divides:
             held = relative(input_region(operation.windows, windows), around)
-            present = self._forward.floats("present", counted[held], gradient.shape, windows)
+            present, cancels = self._presence.of(counted[held], gradient.shape, windows)
             gradient = np.divide(gradient, present, out=np.zeros(present.shape), where=present != 0)
         if gradient.dtype.name not in _KERNEL_TYPES:
             gradient = scratch.copy("kernel values", gradient, _FLOAT64)
-        self._spread.run(gradient, target, region)
+        self._spread.run(gradient if cancels is None else np.where(cancels, 0, gradient), target, region)
+        if cancels is not None:
+            target += self._fallback.floats("fallback", np.where(cancels, gradient, 0), target.shape, region)
         if counted is not None:
             np.copyto(target, 0, where=~counted[relative(region, around)])
 
