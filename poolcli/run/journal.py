@@ -29,6 +29,7 @@ from poolcli.run.blocks import Made
 from poolcli.run.inputs import OpenInput
 from poolcli.run.labels import Census
 from poolcli.storage import disk
+from poolcli.storage.local import change_time
 from poolcli.storage.transaction import PENDING, Transaction, resumable_folder
 
 log = logging.getLogger(__name__)
@@ -155,7 +156,7 @@ def _from_version_1(
         )
         # A chunk that was removed shows only in its folder's time.
         and all(
-            os.stat(path).st_ctime_ns <= written_ns
+            change_time(path, path.stat()) <= written_ns
             for path in itertools.chain(
                 watched, (Path(each) for store in stores for each, _, _ in os.walk(store))
             )

@@ -25,6 +25,7 @@ T = TypeVar("T")
 _RETRY_SECONDS = (0.001, 0.01, 0.05, 0.1, 0.2, 0.4, 0.8) if sys.platform == "win32" else ()
 
 if sys.platform == "win32":
+    import ctypes
     import msvcrt
 
     # Windows has one position for each descriptor, and no call that reads or writes beside it.
@@ -57,6 +58,25 @@ if sys.platform == "win32":
         """Windows shows no owner or mode here. A user's own cache folder is private by default."""
         return True
 
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _kernel32.CreateFileW.restype = ctypes.c_ssize_t
+    _READ_ATTRIBUTES, _SHARE_ALL, _OPEN_EXISTING, _FOLDERS_TOO, _BASIC_INFO = 0x80, 7, 3, 0x2000000, 0
+    _TICKS_BEFORE_1970 = 116_444_736 * 10**9
+
+    def change_time(path: Path, status: os.stat_result) -> int:
+        """When a file or its attributes last changed, in nanoseconds. Here, st_ctime is when it was made."""
+        opened = _kernel32.CreateFileW(
+            str(path), _READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, _FOLDERS_TOO, None
+        )
+        info = (
+            ctypes.c_int64 * 5
+        )()  # The times of creation, access, writing and change, and the attributes.
+        if opened != -1:
+            handle = ctypes.c_void_p(opened)
+            _kernel32.GetFileInformationByHandleEx(handle, _BASIC_INFO, info, ctypes.sizeof(info))
+            _kernel32.CloseHandle(handle)
+        return (info[3] - _TICKS_BEFORE_1970) * 100 if info[3] else status.st_mtime_ns  # FAT keeps none.
+
 else:
     import fcntl
 
@@ -79,6 +99,10 @@ else:
     def is_private(status: os.stat_result) -> bool:
         """Whether only this user and the administrator can write a file or folder."""
         return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+    def change_time(path: Path, status: os.stat_result) -> int:
+        """When a file or its attributes last changed, in nanoseconds."""
+        return status.st_ctime_ns
 
 
 def read_into(descriptor: int, view: memoryview, offset: int) -> int:

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from poolcli.storage.local import change_time
+
 Identity = tuple[int, int]
 
 
@@ -69,5 +71,6 @@ def stamp(files: Iterable[Path]) -> int:
         except FileNotFoundError:
             continue
         # Only the change time shows a file that was replaced by `cp -p` or rsync.
-        total += zlib.crc32(b"%d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns)) + 2**32
+        state = b"%d %d %d" % (status.st_size, status.st_mtime_ns, change_time(path, status))
+        total += zlib.crc32(state) + 2**32
     return total

@@ -18,6 +18,7 @@ import poolcli
 from poolcli.formats.zarr.writing import ZarrSink
 from poolcli.run import journal
 from poolcli.storage import disk
+from poolcli.storage.local import change_time
 from poolcli.storage.transaction import Transaction
 from tests import oracle
 from tests.command import invoke, report
@@ -176,7 +177,7 @@ def test_a_refusal_loses_nothing(stopped):
 def rewrite(path, run):
     """Write the same bytes again, so that only the time of the last change gives it away."""
     status = path.stat()
-    while path.stat().st_ctime_ns <= run.head.stat().st_mtime_ns:
+    while change_time(path, path.stat()) <= run.head.stat().st_mtime_ns:
         path.write_bytes(path.read_bytes())
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
