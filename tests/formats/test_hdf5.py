@@ -13,6 +13,7 @@ import pytest
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import hdf5, registry
 from poolcli.formats.base import Target
+from tests.command import posix_only
 from tests.conftest import ROOT
 from tests.formats.harness import describe, read, write
 
@@ -314,6 +315,7 @@ def test_changed_header_bytes_neither_hang_nor_crash(tmp_path):
     assert outcomes.count("different") <= 3
 
 
+@posix_only
 def test_a_failed_write_raises_and_the_process_ends_cleanly(tmp_path):
     script = """
         import resource, sys

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -11,7 +12,7 @@ import tifffile
 
 import poolcli
 from poolcli.plan.levels import plan_pooling
-from tests.command import EXECUTABLE, invoke, report, spawn
+from tests.command import EXECUTABLE, invoke, posix_only, report, spawn
 from tests.formats.harness import describe, ramp, save_nifti
 from tests.planning import parsed
 
@@ -67,7 +68,7 @@ def test_memory_with_no_unit():
     assert "512M" in invoke(*HALVE, "--memory", 512, "in.npy", "out.npy").stderr
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a full device")
 def test_a_report_that_cannot_be_written():
     with open("/dev/full", "w") as full:
         command = [*EXECUTABLE, *map(str, HALVE), "in.npy", "out.npy"]
@@ -75,6 +76,7 @@ def test_a_report_that_cannot_be_written():
     assert (result.returncode, result.stderr.count("the report cannot be written")) == (1, 1)
 
 
+@posix_only
 def test_a_replaced_file_stays_private():
     Path("out.npy").touch(0o600)
     invoke(*HALVE, "-f", "in.npy", "out.npy")
@@ -82,7 +84,7 @@ def test_a_replaced_file_stays_private():
 
 
 def test_a_store_s_name_that_is_not_utf8():
-    assert "UTF-8" in invoke(*HALVE, "in.npy", os.fsdecode(b"\xe9.zarr"), status=1).stderr
+    assert "UTF-8" in invoke(*HALVE, "in.npy", "\udce9.zarr", status=1).stderr
 
 
 def test_hdf5_attributes_that_state_sizes_follow_the_pooling():

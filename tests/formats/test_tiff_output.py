@@ -1,5 +1,6 @@
 """Written TIFF files, checked with tifffile and SimpleITK."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -243,7 +244,7 @@ def test_corpus_files_keep_their_shape_and_calibration(corpus, tmp_path):
     paths = [path for path in (corpus / "tiff").iterdir() if path.is_file() and ".tif" in path.suffix]
     assert paths
     for path in paths:
-        (tmp_path / path.name).symlink_to(path)
+        shutil.copy(path, tmp_path)
         out, values = rewrite(tmp_path / path.name, halve="yx")
         np.testing.assert_array_equal(tifffile.imread(out), values, path.name)
         old, new = read(path, "0")[0].volume, read(out)[0].volume

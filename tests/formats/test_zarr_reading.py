@@ -16,7 +16,7 @@ from poolcli.formats import registry
 from poolcli.formats.base import Target
 from poolcli.formats.zarr.arrays import batches
 from poolcli.model.units import length_unit
-from tests.command import invoke
+from tests.command import invoke, needs_symlinks
 from tests.formats.harness import read
 
 VALUES = np.random.default_rng(3).integers(1, 5000, (6, 10, 12), "u2")
@@ -141,8 +141,7 @@ def test_levels_have_their_own_geometry_however_they_are_named(tmp_path, zarr_fo
         tmp_path / "a.zarr", zarr_format, coordinateTransformations=transforms([10, 1, 1], [5, 0, 0])
     )
     assert grid(read(path)[0].volume) == ([20, 0.5, 0.25], [5, 0, 0])
-    (tmp_path / "link").symlink_to(path / "1")
-    for source, values in (read(path, "1"), read(path, "/1/"), read(path / "1"), read(tmp_path / "link")):
+    for source, values in (read(path, "1"), read(path, "/1/"), read(path / "1")):
         np.testing.assert_array_equal(values, VALUES[::2, ::2, ::2])
         assert grid(source.volume) == ([40, 1, 0.5], [15, 0.25, 0.125])
         assert (source.volume.axes, source.volume.geometry.unit) == ("zyx", "um")
@@ -208,6 +207,16 @@ def test_a_plate_lists_its_images(tmp_path):
     np.testing.assert_array_equal(read(path, "B/2")[1], VALUES + 1)
 
 
+@needs_symlinks
+def test_a_link_to_a_level_has_the_level_s_geometry(tmp_path):
+    path = image(tmp_path / "a.zarr", 3, coordinateTransformations=transforms([10, 1, 1], [5, 0, 0]))
+    (tmp_path / "link").symlink_to(path / "1")
+    source = read(tmp_path / "link")[0]
+    assert grid(source.volume) == ([40, 1, 0.5], [15, 0.25, 0.125])
+    assert path / "zarr.json" in source.watched_files()
+
+
+@needs_symlinks
 def test_a_plain_group_gives_its_one_array_with_the_most_axes(tmp_path):
     path = tmp_path / "a.zarr"
     zarr.create_group(path)

@@ -199,7 +199,7 @@ def test_another_version_is_refused(cluster, monkeypatch):
     assert "has no poolcli" in failure(cluster.address)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/cwd"), reason="needs a path that differs between processes")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a path that differs between processes")
 def test_paths_that_workers_cannot_see_are_refused(cluster, submitted):
     assert "does not see /proc/self/cwd/in.npy" in failure(cluster.address, source="/proc/self/cwd/in.npy")
     assert "does not see /proc/self/cwd as" in failure(cluster.address, output="/proc/self/cwd/out.zarr")
