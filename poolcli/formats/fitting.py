@@ -10,9 +10,12 @@ import numpy as np
 from poolcli.errors import OutputError
 from poolcli.formats.base import Target
 from poolcli.model.geometry import Placement
+from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume
 
 MovedFrom = tuple[int | None, ...]
+RGB = "RGB colour"
+"""The ledger's name for `Volume.colour`."""
 
 
 def move_axes(volume: Volume, moved_from: MovedFrom, letters: str, *, fortran: bool) -> Volume:
@@ -57,6 +60,19 @@ def arrange_by_letter(
     letters = slots[: slots.index(kept[-1]) + 1] if positional and kept else "".join(kept)
     moved_from = tuple(filled.get(slot) for slot in letters)
     return move_axes(volume, moved_from, letters, fortran=fortran), moved_from
+
+
+def without_orientation(volume: Volume) -> tuple[Volume, frozenset[str]]:
+    """The volume for a format that names no world, and the facts that survive that.
+
+    Even a grid along RAS loses its orientation there, since no reader can tell it from one along LPS.
+    """
+    old = volume.geometry
+    geometry, kept = old.aligned(volume.xyz)
+    if Fact.POSITION not in kept:
+        geometry = replace(geometry, frame="RAS")  # It counts from the input's first voxel, in no world.
+    is_in_a_world = old.anatomical or old.frame != "RAS"
+    return replace(volume, geometry=geometry), kept - {Fact.ORIENTATION} if is_in_a_world else kept
 
 
 def widen_type(volume: Volume, target: Target, held: Sequence[str]) -> Volume:

@@ -27,6 +27,7 @@ from poolcli.formats.fitting import (
     gzip_by_suffix,
     unchunked_warnings,
     widen_type,
+    without_orientation,
 )
 from poolcli.formats.raw import RawSink, read_region, truncated
 from poolcli.formats.streams import BZIP2_WRITING, GZIP_WRITING, Bzip2Sink, create_voxels, open_content
@@ -353,10 +354,8 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         if isinstance(volume.native, _Native):
             header, extended, kept = _inherited_header(volume.native, volume)
         else:
-            if volume.colour:
-                warnings += ("MRC has no colour, so the colour planes are written as a plain stack.",)
-            geometry, placed = volume.geometry.aligned(volume.xyz)
-            volume = replace(volume, geometry=geometry, axes=volume.axes.replace("c", "n"))
+            volume, placed = without_orientation(volume)
+            volume = replace(volume, axes=volume.axes.replace("c", "n"))
             volume, moved_from = arrange_by_letter(volume, target, "tzyx", fortran=False, required="yx")
             volume = replace(volume, axes=volume.axes.replace("t", "n"))
             header, described = _new_header(volume, target)

@@ -11,7 +11,9 @@ from typing import cast
 
 from poolcli.errors import InputError, UsageError, missing_extra, reading
 from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
+from poolcli.formats.fitting import RGB
 from poolcli.formats.streams import open_content
+from poolcli.model.metadata import Entry
 from poolcli.storage.location import Location, lies_within
 
 FOLDER = "/"
@@ -265,6 +267,11 @@ def _unknown(path: Path, start: bytes) -> InputError:
     for name, at, magic, tool in _UNREAD:
         if start.startswith(magic, at):
             return InputError(path, f"it is {name}, which poolcli cannot read. Convert it with {tool}.")
+    if b"<SpimData" in start:
+        stated = re.search(rb"<hdf5\b[^>]*>([^<]+)<", start)
+        voxels = stated and path.parent / stated[1].decode(errors="replace").strip()
+        step = f"Give {voxels} instead" if voxels else "Export it as XML/HDF5 in Fiji, and give the .h5"
+        return InputError(path, f"it is BigDataViewer's XML, which holds no voxels. {step}.")
     names = ", ".join(entry.name for entry in FORMATS)
     return InputError(path, f"its format is not one of {names}. Convert it first.")
 
@@ -281,6 +288,8 @@ def open_input(path: Path, pick: str | None = None, *, follow_links: bool = Fals
     if problem := source.volume.defect or (not follow_links and _stray_file(path, source)):
         source.close()
         raise InputError(path, problem)
+    if (volume := source.volume).colour and "c" in volume.axes:
+        source.volume = replace(volume, entries=(*volume.entries, Entry(RGB, (volume.axes.index("c"),))))
     if is_named_as_labels(path):
         source.volume = replace(source.volume, labels=True)
     return entry, source

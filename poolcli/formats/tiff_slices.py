@@ -21,6 +21,7 @@ from poolcli.formats.raw import RawSink
 from poolcli.formats.slices import check_numbering, list_slices
 from poolcli.formats.tiff import descriptions
 from poolcli.formats.tiff import layout as tiff_layout
+from poolcli.formats.tiff.header import imagej_entry
 from poolcli.formats.tiff.metadata import describe
 from poolcli.formats.tiff.pages import Codings, Directories, Page, locate, open_pages
 from poolcli.formats.tiff.series import Contents, Series
@@ -156,7 +157,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
     volume = move_axes(volume, moved_from, letter + page, fortran=False)
 
     one = move_axes(volume, tuple(range(1, volume.ndim)), page, fortran=False)
-    of_stack = {"Labels", *["LUTs"] * (letter == "c")}
+    of_stack = {imagej_entry(key) for key in ("Labels", *["LUTs"] * (letter == "c"))}
     entries = tuple(entry for entry in one.entries if entry.name not in of_stack)
     one = replace(one, channels=() if letter == "c" else one.channels, entries=entries)
     axes = page.upper().replace("C", "S")

@@ -363,7 +363,7 @@ def expected_affine(scene, suffix):
     if suffix in ORIENTING:
         return LPS @ affine if suffix == ".nrrd" else affine, set()
     if runs_along_axes(affine):
-        return affine, set()
+        return affine, set() if suffix == ".zarr" else {"orientation"}
     if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
         return LPS @ affine, set()
     if scene.frame == "LPS" and runs_along_axes(LPS @ affine):

@@ -144,7 +144,7 @@ def test_imagejs_linear_calibration(path, dtype, stored):
 def test_a_calibration_curve_is_not_passed_off_as_a_line(path):
     imagej(path, noise((2, 4, 4)), cf=1, c0=0, c1=1, c2=0.5)
     result = report("avg", "--factor", 2, path, path.with_suffix(".nii"))
-    assert "cf" in result["metadata_dropped"]
+    assert "ImageJ cf" in result["metadata_dropped"]
     assert any("not a straight line" in warning for warning in result["warnings"])
     with tifffile.TiffFile(pooled(path, "out.tif")[0]) as tiff:
         assert (tiff.imagej_metadata["cf"], tiff.imagej_metadata["c2"]) == (1, 0.5)
@@ -275,7 +275,7 @@ def test_uneven_planes_claim_no_position(path):
 
 def test_regions_and_annotations_are_reported(path):
     imagej(path, noise((2, 4, 4)), ROI=b"Iout" + bytes(60), Labels=["a", "b"])
-    assert sorted(pooled(path, "out.tif")[1]) == ["Labels", "ROI"]
+    assert sorted(pooled(path, "out.tif")[1]) == ["ImageJ Labels", "ImageJ ROI"]
     ome_stack(path, [0.0, 1.0, 2.0, 3.0])
     more = '<StructuredAnnotations><TagAnnotation ID="a"/></StructuredAnnotations><ROI ID="ROI:0"/></OME>'
     tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace("</OME>", more).encode())

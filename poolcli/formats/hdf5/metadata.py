@@ -27,6 +27,7 @@ from poolcli.formats.attributes import (
     with_attributes,
     with_axis_names,
 )
+from poolcli.formats.fitting import RGB
 from poolcli.formats.hdf5 import filters, tree
 from poolcli.formats.hdf5.tree import Attributes, numbers, text, texts
 from poolcli.model.geometry import FRAME_SIGNS, Frame, Geometry, Placement
@@ -425,7 +426,7 @@ def output_attributes(
         if "signal" in parent or text(parent.get("NX_class")) == "NXdata":
             written[holders[-2]]["signal"] = posixpath.basename(name)
     written[name] |= own
-    return written, kept | frozenset(Fact).difference([Fact.FILL_VALUE])
+    return written, kept | frozenset(Fact).difference([Fact.FILL_VALUE]) | ({RGB} if volume.colour else set())
 
 
 def _from_json(value: Any) -> Any:

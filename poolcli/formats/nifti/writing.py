@@ -13,6 +13,7 @@ from nibabel.nifti2 import Nifti2Header
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Sink, Target
 from poolcli.formats.fitting import (
+    RGB,
     MovedFrom,
     arrange_by_letter,
     gzip_by_suffix,
@@ -93,6 +94,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
 
     if stored.axis("t") in (None, 3) and (packed or stored.axis("c") in (None, 4)):
         kept.add(Fact.AXIS_NAMES)
+    kept = kept | {RGB} if packed else kept - {RGB}
     extensions = tuple(each for each in native.extensions if volume.has(each.name)) if native else ()
     name = target.path.name
     paired = half_named(name) is not None

@@ -14,6 +14,7 @@ import numpy as np
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Sink, Target
 from poolcli.formats.fitting import (
+    RGB,
     MovedFrom,
     arrange_by_letter,
     choose_compression,
@@ -66,6 +67,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
             if stored.vector_frame == "RAS":
                 stored = replace(with_room_to_negate(stored, target), vector_frame="LPS")
             header = _new_header(stored)
+            kept |= {RGB} if header.fields["kinds"][0] in COLOUR_KINDS.values() else set()
             kept -= {Fact.DESCRIPTION} if len(volume.description) > _MAX_CONTENT else set()
     turns = stored.vector_frame != volume.vector_frame
     access = GZIP_WRITING if gzipped else Access()

@@ -15,13 +15,15 @@ import numpy as np
 from tifffile import RESUNIT
 
 from poolcli.errors import InputError
-from poolcli.formats.tiff.header import ITK, number
+from poolcli.formats.tiff.header import ITK, SOFTWARE, number
 from poolcli.formats.tiff.pages import parsing
 from poolcli.model.geometry import Geometry, Placement
 from poolcli.model.units import convert_length, length_unit, time_unit
 
 _TAG_UNITS = {RESUNIT.CENTIMETER: "cm", RESUNIT.MILLIMETER: "mm", RESUNIT.MICROMETER: "um"}
+_PER_INCH: dict[int, float] = {RESUNIT.INCH: 1, RESUNIT.CENTIMETER: 2.54}
 _PRINTER_DPI = (72, 75, 96, 100, 120, 144, 150, 180, 200, 240, 300, 350, 360, 400, 600, 720, 1200, 2400, 4800)
+_DEFAULT_DPI = (72, 96)
 _MAX_WHOLE_DPI = 2400
 _OTHER_LENGTHS = {"pm": (0.01, "angstrom"), "dm": (10.0, "cm"), "km": (1e3, "m"), "in": (25.4, "mm")}
 _STAGE_JITTER = 0.25  # Of a voxel.
@@ -41,6 +43,8 @@ class Calibration:
     """Slices run against the z axis."""
     uneven: bool = False
     """Slices lie at no one distance from each other, whatever else the file says."""
+    dpi: tuple[float, float] | None = None
+    """Across and down, if the resolution is a printer's and not a default."""
     placed: set[str] = field(default_factory=set)
     """The attributes of OME planes that the geometry accounts for."""
 
@@ -67,6 +71,7 @@ class Calibration:
     def turn(self) -> None:
         """Swap x and y, for a page whose rows are the image's columns."""
         swapped = {"x": "y", "y": "x"}
+        self.dpi = self.dpi and self.dpi[::-1]
         self.spacing = {swapped.get(letter, letter): step for letter, step in self.spacing.items()}
         self.origin = {swapped.get(letter, letter): start for letter, start in self.origin.items()}
 
@@ -137,7 +142,11 @@ class Calibration:
             units |= dict.fromkeys("xy", _TAG_UNITS.get(tag_unit, "in"))
             # ITK always writes its voxel size, and 0.1 mm is 254 dpi.
             measured = page.software == ITK or not _is_nominal(sizes, tag_unit)
+            # poolcli writes inches only for a printer, and pooling may leave a fraction of a dot.
+            measured &= (page.software, tag_unit) != (SOFTWARE, RESUNIT.INCH)
             usable = measured and "x" not in self.spacing
+            if not measured and "x" not in self.spacing:
+                self.dpi = _chosen_dpi(sizes, tag_unit)
         for letter, size in zip("xy", sizes if usable else (), strict=False):
             self.set_spacing(letter, size, units[letter])
         if self.spacing or not (in_inches or (notes.get("spacing") == 1 and not is_length)):
@@ -166,12 +175,21 @@ def _pixel_size(resolution: object) -> float | None:
     return None
 
 
+def _chosen_dpi(sizes: list[float | None], tag_unit: int) -> tuple[float, float] | None:
+    """The dots per inch of a nominal resolution, unless it is what programs write when they know none."""
+    x, y = sizes
+    if not x or not y or x == y == 1 or tag_unit not in _PER_INCH:
+        return None
+    dpi = _PER_INCH[tag_unit] / x, _PER_INCH[tag_unit] / y
+    return None if round(dpi[0]) == round(dpi[1]) in _DEFAULT_DPI else dpi
+
+
 def _is_nominal(sizes: list[float | None], tag_unit: int) -> bool:
     """Whether the resolution tags are a default, or meant for a printer or screen."""
     x, y = sizes
     if not x or not y or x == y == 1 or tag_unit not in (RESUNIT.INCH, *_TAG_UNITS):
         return True
-    dpi = {RESUNIT.INCH: 1 / x, RESUNIT.CENTIMETER: 2.54 / x}.get(tag_unit, 0)
+    dpi = _PER_INCH.get(tag_unit, 0) / x
     whole = tag_unit == RESUNIT.INCH and dpi <= _MAX_WHOLE_DPI and abs(dpi - round(dpi)) < 1e-6
     # Converters round dots per centimetre to two decimals, or fewer.
     return whole or any(abs(dpi - usual) < 0.002 * min(usual, 300) for usual in _PRINTER_DPI)

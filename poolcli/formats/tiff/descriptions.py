@@ -13,6 +13,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 
+from poolcli.formats import fitting
 from poolcli.formats.tiff.header import (
     ASCII,
     BYTE,
@@ -25,13 +26,16 @@ from poolcli.formats.tiff.header import (
     MIN_IS_WHITE,
     OME_NOTES,
     PALETTE,
+    PRINT_RESOLUTION,
     RATIONAL,
     RGB,
     SHORT,
+    SOFTWARE,
     YCBCR,
     Tag,
     TiffHeader,
     as_list,
+    imagej_entry,
     imagej_line,
     number,
 )
@@ -55,7 +59,7 @@ _IMAGEJ_UNITS = {"um": "micron", "angstrom": "\\u00C5", "m": "meter", "s": "sec"
 _MAX_LONG = 2**32 - 1
 _CHANNEL_FACTS = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE}
 _SAMPLES_NEEDED = {MIN_IS_WHITE: 1, CMYK: 4, YCBCR: 3, ICC_LAB: 3}
-_NO_UNIT, _CENTIMETRE = 1, 3
+_NO_UNIT, _INCH, _CENTIMETRE = 1, 2, 3
 _NO_RESOLUTION = ((1, 1), (1, 1), _NO_UNIT)
 _UNASSOCIATED_ALPHA = 2
 
@@ -68,13 +72,16 @@ def describe(
     kept: set[str] = {Fact.AXIS_NAMES, Fact.LABELS, Fact.DESCRIPTION, Fact.FILL_VALUE, *_CHANNEL_FACTS}
     tags = _colour_tags(volume, axes, header, kept, imagej=imagej)
     across, down, unit = resolution(volume, imagej=imagej) or _NO_RESOLUTION
+    if "unit" not in calibration and (dots := _print_resolution(volume, axes, header)):
+        (across, down), unit = dots, _INCH
+        kept.add(PRINT_RESOLUTION)
     tags += [Tag.of(282, RATIONAL, across), Tag.of(283, RATIONAL, down), Tag.of(296, SHORT, unit)]
     if imagej:
         text = _imagej(volume, axes, header, calibration, kept)
         tags += _imagej_tags(volume, header, kept)
     else:
         text = _ome(volume, axes, header, kept) if convention == "ome" else _json(volume, calibration, kept)
-    tags += [Tag.of(270, ASCII, text.encode("ascii", "backslashreplace")), Tag.of(305, ASCII, "poolcli")]
+    tags += [Tag.of(270, ASCII, text.encode("ascii", "backslashreplace")), Tag.of(305, ASCII, SOFTWARE)]
     if convention != "ome" or volume.geometry.time_unit:
         kept.add(Fact.TIME_STEP)
     if volume.fill is not None:
@@ -102,13 +109,19 @@ def calibration_notes(volume: Volume) -> dict[str, Any]:
 
 
 def _own_notes(volume: Volume) -> dict[str, Any]:
-    """Labels and channels, for descriptions that have no field for them."""
+    """Labels, the world and channels, for descriptions that have no field for them."""
     names, colours, ranges = zip(*volume.channels, strict=True) if volume.channels else ((), (), ())
     ranges = tuple(each and tuple(map(float, each)) for each in ranges)
     notes = {"channel_names": names, "channel_colours": colours, "display_ranges": ranges}
-    return {key: value for key, value in notes.items() if any(value)} | (
-        {"labels": True} if volume.labels else {}
-    )
+    return {key: value for key, value in notes.items() if any(value)} | _marks(volume)
+
+
+def _marks(volume: Volume) -> dict[str, Any]:
+    """What no kind of description has a field for."""
+    geometry = volume.geometry
+    is_placed = any(each.spacing or each.origin for each in map(volume.placement, "xyz"))
+    in_lps = is_placed and geometry.frame == "LPS" and not geometry.oriented
+    return ({"labels": True} if volume.labels else {}) | ({"world_frame": "LPS"} if in_lps else {})
 
 
 def _json(volume: Volume, calibration: dict[str, Any], kept: set[str]) -> str:
@@ -146,20 +159,19 @@ def _imagej(
         notes["mode"] = old.get("mode", "composite" if coloured else "grayscale")
     still_true = _still_true(volume, header, ("fps", "vunit"))
     notes |= still_true | ({"loop": old["loop"]} if "loop" in old else {})
-    kept.update(still_true)
+    kept.update(map(imagej_entry, still_true))
     if volume.scaling:
         line = imagej_line(volume.dtype, volume.scaling)
         notes |= {"cf": 0, "c0": float(line.intercept), "c1": float(line.slope)}
-    elif volume.has("cf") and volume.dtype.name == header.dtype:
+    elif volume.has(imagej_entry("cf")) and volume.dtype.name == header.dtype:
         notes |= {key: old[key] for key in IMAGEJ_CURVE if key in old}
-        kept.add("cf")
+        kept.add(imagej_entry("cf"))
     if "cf" in notes:
         notes.setdefault("vunit", "Gray Value")
     notes |= {
         key: _IMAGEJ_UNITS.get(value, value) if "unit" in key else value for key, value in calibration.items()
     }
-    if volume.labels:
-        notes["labels"] = True
+    notes |= _marks(volume)
     if ends := _imagej_ranges(volume):
         notes["min"], notes["max"] = ends[:2]
     else:
@@ -172,7 +184,7 @@ def _imagej(
 def _still_true(volume: Volume, header: TiffHeader, keys: tuple[str, ...]) -> dict[str, Any]:
     """Those of these fields that an ImageJ input has, and pooling has not made false."""
     old = header.notes if header.kind in ("imagej", "mmstack") else {}
-    return {key: old[key] for key in keys if key in old and volume.has(key)}
+    return {key: old[key] for key in keys if key in old and volume.has(imagej_entry(key))}
 
 
 def _imagej_ranges(volume: Volume) -> list[float]:
@@ -186,7 +198,7 @@ def _imagej_ranges(volume: Volume) -> list[float]:
 def _imagej_tags(volume: Volume, header: TiffHeader, kept: set[str]) -> list[Tag]:
     """ImageJ's own pair of tags: a list of byte counts, and the records that they count."""
     old = _still_true(volume, header, ("Labels", "LUTs", "Properties"))
-    kept.update(old)
+    kept.update(map(imagej_entry, old))
     labels, tables, channels = as_list(old.get("Labels")), as_list(old.get("LUTs")), volume.channels
     if volume.channel_names and labels:
         kept.discard(Fact.CHANNEL_NAMES)
@@ -290,6 +302,8 @@ def _colour_tags(volume: Volume, axes: str, header: TiffHeader, kept: set[str], 
     if volume.has("PhotometricInterpretation") and samples >= needed and (same_type or needed == 1):
         photometric, base = header.photometric, needed
         kept.add("PhotometricInterpretation")
+    if photometric == RGB:
+        kept.add(fitting.RGB)
     tags = []
     if samples > base:
         usual = (_UNASSOCIATED_ALPHA if photometric == RGB else 0,) * (samples - base)
@@ -338,10 +352,24 @@ def resolution(volume: Volume, *, imagej: bool) -> tuple[Any, ...] | None:
     if unit is None and sizes == [1, 1]:
         return None  # To ImageJ this means uncalibrated.
     sizes = [convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes]
+    ratios = _pixels_per_unit(sizes)
+    return ratios and (*ratios, _CENTIMETRE if unit == "cm" or not imagej else _NO_UNIT)
+
+
+def _print_resolution(volume: Volume, axes: str, header: TiffHeader) -> tuple[Any, ...] | None:
+    """The dots per inch at which a page with no pixel size prints as large as the input's."""
+    page = [each for code, each in zip(axes, volume.geometry.placements, strict=True) if code != "S"][:-3:-1]
+    if not header.dpi or len(page) < 2 or any(each.spacing for each in page):
+        return None
+    return _pixels_per_unit([each.step / dpi for each, dpi in zip(page, header.dpi, strict=True)])
+
+
+def _pixels_per_unit(sizes: list[float]) -> tuple[Any, ...] | None:
+    """The inverse of each size as a rational, if there is one."""
     if not all(1 / _MAX_LONG < size < _MAX_LONG for size in sizes):
         return None
     ratios = []
     for exact in (Fraction(float(size)) for size in sizes):
         near = min(exact, 1 / exact).limit_denominator(_MAX_LONG).as_integer_ratio()
         ratios.append(near[::-1] if exact < 1 else near)
-    return *ratios, _CENTIMETRE if unit == "cm" or not imagej else _NO_UNIT
+    return tuple(ratios)

@@ -23,7 +23,9 @@ CODECS = {"lzw": 5, "gzip": 8, "packbits": 32773, "lzma": 34925, "zstd": 50000}
 GDAL_NODATA = 42113
 ITK = "InsightToolkit"
 OME_NOTES = "poolcli/notes"
-"""The namespace of the annotation that holds what OME has no field for: labels and display ranges."""
+"""The namespace of the annotation that holds what OME has no field for: labels, display ranges and the world."""
+SOFTWARE = "poolcli"
+PRINT_RESOLUTION = "print resolution"
 IMAGEJ_CURVE = ("cf", "c0", "c1", "c2", "c3", "c4", "zeroclip")
 
 
@@ -58,6 +60,8 @@ class TiffHeader:
     extra_samples: tuple[int, ...] = ()
     colormap: np.ndarray | None = None
     by_itk: bool = False
+    dpi: tuple[float, float] | None = None
+    """Across and down, if the resolution is a printer's and not a default."""
     predictor: bool = False
     tile: tuple[int, int] | None = None
     tags: dict[str, Tag] = field(default_factory=dict)
@@ -81,6 +85,11 @@ def axis_letters(tiff_axes: str) -> tuple[str, bool]:
     if stacked and "z" not in letters:
         letters[stacked[-1]] = "z"
     return "".join(letters), bool(unlabelled)
+
+
+def imagej_entry(key: str) -> str:
+    """The ledger's name for one of ImageJ's fields, which alone would say little: `Labels` are captions."""
+    return f"ImageJ {key}"
 
 
 def imagej_line(dtype: np.dtype, scaling: Scaling | None) -> Scaling:

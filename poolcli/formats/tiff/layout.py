@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Target
-from poolcli.formats.fitting import MovedFrom, arrange_by_letter, choose_compression, move_axes, widen_type
+from poolcli.formats.fitting import (
+    MovedFrom,
+    arrange_by_letter,
+    choose_compression,
+    move_axes,
+    widen_type,
+    without_orientation,
+)
 from poolcli.formats.tiff import descriptions
 from poolcli.formats.tiff.descriptions import OME_TYPES
 from poolcli.formats.tiff.header import TiffHeader, axis_letters
@@ -77,14 +84,16 @@ def straightened(volume: Volume, *, may_descend: bool = False) -> tuple[Volume, 
     With `may_descend`, slices that only run against z stay as they are.
     """
     volume = replace(volume, dtype=volume.dtype.newbyteorder("<"))
-    geometry, kept = volume.geometry.aligned(volume.xyz)
+    plain, kept = without_orientation(volume)
+    geometry = plain.geometry
     axis, z = volume.axis("z"), volume.placement("z")
     if may_descend and axis is not None and z.direction and Fact.POSITION not in kept:
         turned = volume.geometry.with_placement(
             axis, replace(z, direction=tuple(-part for part in z.direction))
         )
-        straight, if_turned = turned.aligned(volume.xyz)
+        plain, if_turned = without_orientation(replace(volume, geometry=turned))
         if Fact.POSITION in if_turned:
+            straight = plain.geometry
             placements = tuple(
                 replace(old, origin=None, direction=tuple(old.step * each for each in _DESCENDING[letter]))
                 if letter in _DESCENDING

@@ -23,12 +23,14 @@ from poolcli.formats.tiff.header import (
     MIN_IS_BLACK,
     OME_NOTES,
     PALETTE,
+    PRINT_RESOLUTION,
     RGB,
     UNDEFINED,
     Tag,
     TiffHeader,
     as_list,
     axis_letters,
+    imagej_entry,
     imagej_line,
     number,
 )
@@ -51,7 +53,7 @@ _GEOMETRY_NOTES |= {letter + word for letter in "xyz" for word in ("unit", "orig
 _JSON_NOTES = {"shape", "axes", "truncated", "batch", "description"}
 _OWN_NOTES = {"channel_names", "channel_colours", "display_ranges"}
 _IMAGEJ_NOTES = {"images", "channels", "slices", "frames", "hyperstack", "order"}
-_IMAGEJ_NOTES |= {"ImageJ", "SCIFIO", "mode", "loop", "labels"}
+_IMAGEJ_NOTES |= {"ImageJ", "SCIFIO", "mode", "loop", "labels", "world_frame"}
 _OME_STRUCTURE = {"Pixels", "Description", "AnnotationRef", "InstrumentRef"}
 _OME_STAMPS = {"AcquisitionDate", "AcquiredDate"}
 
@@ -93,17 +95,19 @@ def describe(
         if text and (series.kind not in ("plain", "shaped") or page.is_svs or text.startswith("<")):
             tags[270], text = "ImageDescription", ""
 
-    header = replace(header, kind=kind, axes=axes, notes=notes, title=series.title)
+    header = replace(header, kind=kind, axes=axes, notes=notes, title=series.title, dpi=found.dpi)
     volume = _bare_volume(shape, coding, header)
     if (fill := _fill(nodata, coding.dtype)) is not None:
         del tags[GDAL_NODATA]
     volume = replace(
-        _noting(volume, *map(Entry, tags.values())),
+        _noting(volume, *map(Entry, [*tags.values(), *[PRINT_RESOLUTION] * bool(found.dpi)])),
         geometry=found.geometry(volume.axes),
         fill=fill,
         labels=notes.get("labels") is True or (not contents.imagej and _holds_indices(header)),
         description=text or str(notes.get("description", "")),
     )
+    if header.by_itk or notes.get("world_frame") == "LPS":
+        volume = _in_lps(volume)
     if image is not None and contents.ome is not None:
         volume = _with_ome(volume, header, contents.ome, image, found.placed)
     if notes:
@@ -159,6 +163,12 @@ def _bare_volume(shape: Shape, coding: Coding, header: TiffHeader) -> Volume:
     return replace(volume, channels=(Channel(),) * _length(volume, "c"))
 
 
+def _in_lps(volume: Volume) -> Volume:
+    """The volume with its origins counted as ITK counts them."""
+    geometry = volume.geometry
+    return volume if geometry.oriented else replace(volume, geometry=replace(geometry, frame="LPS"))
+
+
 def _without_default_channels(volume: Volume) -> Volume:
     channels = volume.channels
     if all(channel.colour == "FFFFFF" for channel in channels):
@@ -169,7 +179,7 @@ def _without_default_channels(volume: Volume) -> Volume:
 def _doubts(volume: Volume, found: Calibration, name: str) -> Iterator[str]:
     if found.uneven:
         yield f"The slices of {name} are unevenly spaced, so their spacing is unknown. Give one with --spacing."
-    if volume.has("cf") and volume.dtype.kind != "f":  # ImageJ applies none to floats.
+    if volume.has(imagej_entry("cf")) and volume.dtype.kind != "f":  # ImageJ applies none to floats.
         yield f"{name} has a calibration curve that is not a straight line, so its raw values are pooled."
 
 
@@ -196,6 +206,7 @@ def _with_json(volume: Volume, notes: dict[str, Any]) -> Volume:
     used = {name for name in notes.keys() & _GEOMETRY_NOTES if isinstance(notes[name], int | float | str)}
     used -= set() if length_unit(str(notes.get("unit"))) or volume.geometry.unit else {"unit"}
     used |= {"labels"} if isinstance(notes.get("labels"), bool) else set()
+    used |= {"world_frame"} if notes.get("world_frame") == "LPS" else set()
     if rest := sorted(notes.keys() - _JSON_NOTES - _OWN_NOTES - used):
         from poolcli.formats.attributes import attribute_entry
 
@@ -252,6 +263,7 @@ def _with_own_notes(volume: Volume, notes: dict[str, Any]) -> Volume:
     volume = _with_channels(volume, "colour", [each and each[0] for each in colours])
     volume = _with_channels(volume, "name", notes.get("channel_names"))
     volume = _with_channels(volume, "display_range", ranges)
+    volume = _in_lps(volume) if notes.get("world_frame") == "LPS" else volume
     return replace(volume, labels=volume.labels or notes.get("labels") is True)
 
 
@@ -307,7 +319,7 @@ def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volu
     if volume.colour and _length(volume, "n") == 1:
         rest.pop("LUTs", None)
     elif tables := as_list(rest.pop("LUTs", None)):
-        volume = _with_tables(volume, "LUTs", tables)
+        volume = _with_tables(volume, imagej_entry("LUTs"), tables)
     labels, count = as_list(rest.get("Labels")), len(volume.channels)
     repeating = count and labels == labels[:count] * (len(labels) // count)
     if repeating and len(labels) >= _length(volume, "tzc"):
@@ -317,7 +329,8 @@ def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volu
         volume = replace(volume, description=rest.pop("Info"))
     depends = {"Labels": _axes(volume, "tzcn"), "fps": _axes(volume, "t")}
     return _noting(
-        volume, *(Entry(key, depends.get(key, ()), of_quantity=key in ("cf", "vunit")) for key in rest)
+        volume,
+        *(Entry(imagej_entry(key), depends.get(key, ()), of_quantity=key in ("cf", "vunit")) for key in rest),
     )
 
 

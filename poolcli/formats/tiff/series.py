@@ -141,6 +141,9 @@ class Contents:
         return candidates[entries.index(sole_array(self.file.path, entries, "--series"))]
 
     def _sole(self) -> Series:
+        for series in self.major if len(self.major) > 1 else ():
+            if series.kind == "plain":
+                next(iter(series.pages()))  # A slice with a damaged size would pass for a series of its own.
         path, chosen = self.file.path, self._best(self.major)
         others = [series for series in self.major if series is not chosen]
         for other in (series for series in others if series.kind == "plain"):
@@ -150,7 +153,6 @@ class Contents:
                     f"it holds {len(self.series)} series, and that of shape {other.shape} may be a damaged "
                     f"slice. Pick one, as with --series {chosen.name or 0}.",
                 )
-            other.checked_pages(path)  # A slice with a damaged size would pass for a series of its own.
         if not all(other.is_thumbnail_of(chosen) for other in others):
             self.warnings.append(
                 f"{path} holds {len(self.series)} series; the image of shape {chosen.shape} is read. "

@@ -55,6 +55,17 @@ def with_omero(volume: Volume, omero: object) -> Volume:
     return replace(volume, channels=tuple(channels), entries=volume.entries + entries)
 
 
+def as_rgb(volume: Volume) -> Volume:
+    """The volume with its channels as a pixel's samples, less the settings that only show them as such."""
+    if _channel_count(volume) not in (3, 4):
+        return volume
+    channels = tuple(
+        Channel(name, None if colour == usual else colour, None if shown == (0, 255) else shown)
+        for (name, colour, shown), usual in zip(volume.channels, _COLOURS, strict=False)
+    )
+    return replace(volume, colour=True, channels=channels)
+
+
 def _omero_settings(omero: Json) -> list[str]:
     names = [f"omero.{key}" for key in omero if key not in _OMERO_KEYS]
     names += [

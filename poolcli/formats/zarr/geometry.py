@@ -2,7 +2,8 @@
 
 Where the axes have an anatomical orientation (RFC 4), the finest level's translation is the first voxel's
 position in LPS, as ngff-zarr exchanges it with ITK. Other levels are offset from it along their own axes,
-as viewers place them and as ngff-zarr writes them.
+as viewers place them and as ngff-zarr writes them. Without one, translations are in no named world, unless
+poolcli's own attribute names it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import numpy as np
 
 from poolcli.errors import InputError, damaged
 from poolcli.formats.attributes import axis_letters
-from poolcli.formats.zarr.store import Json, Level, as_object, objects
+from poolcli.formats.zarr.store import OWN_KEY, Json, Level, as_object, objects
 from poolcli.model.geometry import FRAME_SIGNS, Geometry, IndexMap, Placement
 from poolcli.model.metadata import Entry, Fact
 from poolcli.model.units import convert_length, length_unit, time_unit
@@ -145,9 +146,12 @@ def with_image_geometry(volume: Volume, level: Level, axes: Sequence[Json]) -> V
         geometry = _oriented(replace(geometry, frame="LPS"), xyz, directions, scales, position)
     else:
         unused += [_OTHER_ORIENTATION] * any(axis.get("orientation") for axis in axes)
-        if any(scales[xyz] < 0):
+        own = as_object(level.image.attributes.get(OWN_KEY))
+        if own.get("world_frame") == "LPS":
+            geometry = replace(geometry, frame="LPS")
+        if any(scales[xyz] < 0) or (xyz and own.get("space") in ("RAS", "arbitrary")):
             directions = np.eye(3)[[letter in letters for letter in SPATIAL]]
-            geometry = replace(geometry, anatomical=False)
+            geometry = replace(geometry, anatomical=own.get("space") == "RAS")
             geometry = _oriented(geometry, xyz, directions, scales, starts[xyz] @ directions)
     return replace(volume, geometry=geometry, entries=(*volume.entries, *map(Entry, unused)))
 
@@ -201,8 +205,8 @@ def _transform(level: Level, number: int, ndim: int) -> np.ndarray:
     return transform
 
 
-def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[Json, set[str]]:
-    """The axes and datasets of a multiscale, and the ledger's names that they keep.
+def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[Json, Json, set[str]]:
+    """A multiscale's axes and datasets, the notes that name their world, and the ledger's names that they keep.
 
     `old_axes` are an OME-Zarr input's, in the output's order; empty for any other input.
     """
@@ -220,8 +224,11 @@ def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[J
         kept.add(_OTHER_ORIENTATION)
         for axis in xyz:
             axes[axis] |= {key: value for key, value in old_axes[axis].items() if key == "orientation"}
+    world: Json = {}
+    frame = {"world_frame": "LPS"} if finest.geometry.frame == "LPS" else {}
     if not finest.geometry.oriented:
         kept.add(Fact.POSITION)
+        world = frame
     elif (directions := _aligned_directions(finest)) is not None:
         positions = np.array([level.geometry.position for level in levels])
         spanned = directions.any(axis=0)
@@ -240,6 +247,10 @@ def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[J
             kept |= placed
             scales[:, xyz] *= directions.sum(axis=1)
             starts[:, xyz] = positions @ abs(directions).T
+            if finest.geometry.anatomical:
+                world = {"space": "RAS"}
+            elif frame:
+                world = {"space": "arbitrary", **frame}
     datasets = [
         {
             "path": str(number),
@@ -250,7 +261,7 @@ def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[J
         }
         for number, (scale, start) in enumerate(zip(scales.tolist(), (starts + 0.0).tolist(), strict=True))
     ]
-    return {"axes": axes, "datasets": datasets}, kept
+    return {"axes": axes, "datasets": datasets}, world, kept
 
 
 def _axis(volume: Volume, axis: int, old: Json) -> Json:

@@ -16,9 +16,10 @@ from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.choice import no_such_array, sole_array
 from poolcli.formats.zarr.arrays import NUMERIC_TYPES, Codec, ZarrSource, open_stored, type_name
 from poolcli.formats.zarr.chunking import Chunking
-from poolcli.formats.zarr.display import label_entries, with_omero
+from poolcli.formats.zarr.display import as_rgb, label_entries, with_omero
 from poolcli.formats.zarr.geometry import image_axes, with_image_geometry
 from poolcli.formats.zarr.store import (
+    OWN_KEY,
     Json,
     Level,
     Node,
@@ -35,7 +36,15 @@ from poolcli.formats.zarr.store import (
 from poolcli.model.metadata import Entry
 from poolcli.model.volume import Volume
 
-_NOT_FREE = ("multiscales", "omero", "image-label", "bioformats2raw.layout", "_creator", "_ARRAY_DIMENSIONS")
+_NOT_FREE = (
+    "multiscales",
+    "omero",
+    "image-label",
+    "bioformats2raw.layout",
+    "_creator",
+    "_ARRAY_DIMENSIONS",
+    OWN_KEY,
+)
 _NO_NAME = re.compile(r"(phony_)?dim_?\d+|n|batch|None|")
 _MULTISCALE_KEYS = (
     "axes",
@@ -84,6 +93,8 @@ def open_source(path: Path, pick: str | None) -> Source:
     volume = _with_free_attributes(volume, [*groups, owner, node], level)
     omero, label = (as_object(owner.attributes.get(key)) for key in ("omero", "image-label"))
     volume = with_omero(volume, omero)
+    if as_object(owner.attributes.get(OWN_KEY)).get("rgb") is True:
+        volume = as_rgb(volume)
     unused = [
         *(_unused_in_image(level) if level else ()),
         *_beside(groups, owner, is_picked=pick is not None),

@@ -16,6 +16,8 @@ from poolcli.model.volume import Shape
 
 Json = dict[str, Any]
 
+OWN_KEY = "poolcli"
+"""The image's attribute for what OME-Zarr has no field for: the world of its translations, and RGB."""
 TEMPORARY_SUFFIX = ".__lock"
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _FILE_BROWSER_FILES = (".DS_Store", "Thumbs.db")

@@ -17,14 +17,14 @@ import numpy as np
 from poolcli.errors import InputError, OutputError
 from poolcli.formats.attributes import attributes_for, grid_attributes
 from poolcli.formats.base import Layout, Sink, Source, Target
-from poolcli.formats.fitting import MovedFrom, arrange_by_letter, choose_compression, move_axes
+from poolcli.formats.fitting import RGB, MovedFrom, arrange_by_letter, choose_compression, move_axes
 from poolcli.formats.zarr import arrays
 from poolcli.formats.zarr.arrays import Codec, ZarrSource
 from poolcli.formats.zarr.chunking import Chunking, choose_chunking
 from poolcli.formats.zarr.display import image_label_for, omero_for, with_windows
 from poolcli.formats.zarr.geometry import describe_grid
 from poolcli.formats.zarr.reading import ZarrHeader
-from poolcli.formats.zarr.store import TEMPORARY_SUFFIX, Json, write_json
+from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, write_json
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Volume
 
@@ -33,8 +33,8 @@ log = logging.getLogger(__name__)
 _ZARR_FORMATS = {"0.4": 2, "0.5": 3}
 # Several times as fast as zstd both ways. Blosc has no checksum of its own.
 _DEFAULT_CODEC = Codec("blosc", level=5, crc=True)
-# A user's attribute of such a name would be taken for OME-Zarr's own.
-_IMAGE_KEYS = {"ome", "multiscales", "omero", "image-label"}
+# A user's attribute of such a name would be taken for OME-Zarr's or poolcli's own.
+_IMAGE_KEYS = {"ome", "multiscales", "omero", "image-label", OWN_KEY}
 _RESERVED = {"0.4": {*_IMAGE_KEYS, "plate", "well", "labels"}, "0.5": _IMAGE_KEYS}
 
 
@@ -84,7 +84,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     old_axes = (
         [{} if axis is None else header.axes[axis] for axis in moved_from] if header and header.axes else []
     )
-    grid, kept = describe_grid(levels, old_axes)
+    grid, notes, kept = describe_grid(levels, old_axes)
     name = (header and header.name) or target.path.name[: -len(target.suffix)] or "image"
     ome: Json = {"multiscales": [{"name": name, **grid, **({"type": method} if method else {})}]}
     if Fact.ORIENTATION not in kept:
@@ -100,6 +100,10 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     free.pop("_FillValue", None)
     attributes = {key: value for key, value in free.items() if key not in _RESERVED[target.ngff]}
     kept |= free_names - _RESERVED[target.ngff]
+    if levels[0].colour and "c" in letters:
+        notes["rgb"] = True
+        kept.add(RGB)
+    attributes |= {OWN_KEY: notes} if notes else {}
 
     layouts: list[Layout] = []
     for number, level in enumerate(levels):
