@@ -60,6 +60,9 @@ def test_the_json_report_of_a_dry_run_is_that_of_the_run():
         "output": described("out.nii", [16, 20, 12], 4),
         "device": "cpu",
         "warnings": [],
+        "metadata_dropped": [],
+        "labels_lost": None,
+        "blocks_reused": None,
         "status": "written",
     }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 from pathlib import Path
 
@@ -25,6 +26,8 @@ ODD_NAMES = [
     "a:b.nii",
     "100%s.nii",
 ]
+if sys.platform == "win32":  # No name there can hold these.
+    ODD_NAMES = [name for name in ODD_NAMES if not {*name} & {*':*?"<>|\\'}]
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +68,7 @@ def test_each_input_gets_its_own_output_and_line_in_order(threads):
 def test_names_are_printed_as_they_are_with_a_summary():
     lines = invoke(*HALVE, *scans(*ODD_NAMES), "--out-dir", "out").stdout.splitlines()
     assert all(line.startswith(name) for line, name in zip(lines, ODD_NAMES, strict=False))
-    assert lines[len(ODD_NAMES) :] == ["7 files: 7 written."]
+    assert lines[len(ODD_NAMES) :] == [f"{len(ODD_NAMES)} files: {len(ODD_NAMES)} written."]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,7 @@ def test_path_lists_as_editors_and_programs_write_them(content):
         assert [each["input"]["path"] for each in reports] == names
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a name must be text")
 def test_a_listed_name_need_not_be_text():
     os.rename(*scans("a.nii"), b"caf\xe9.nii")
     run("--from-list", "-", "--out-dir", "out", stdin=b"caf\xe9.nii\n")
