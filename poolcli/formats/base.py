@@ -41,8 +41,8 @@ class Source(ABC):
     """The dataset or series that was picked, where the format has them."""
     compression: str | None = None
     """The lossless codec, as the same format's `plan_output` understands it."""
-    is_turned = False
-    """The file asks for its planes to be flipped or turned, and they are."""
+    read_otherwise_in_version_1 = False
+    """A journal of version 1 was made from other voxels, so its work is no use."""
     warnings: tuple[str, ...] = ()
     """Doubts about how the file was read. Metadata that was seen and not used goes in `Volume.entries`."""
 

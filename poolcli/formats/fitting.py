@@ -71,7 +71,7 @@ def without_orientation(volume: Volume) -> tuple[Volume, frozenset[str]]:
     geometry, kept = old.aligned(volume.xyz)
     if Fact.POSITION not in kept:
         geometry = replace(geometry, frame="RAS")  # It counts from the input's first voxel, in no world.
-    is_in_a_world = old.anatomical or old.frame != "RAS"
+    is_in_a_world = (old.anatomical and not old.nominal) or old.frame != "RAS"
     return replace(volume, geometry=geometry), kept - {Fact.ORIENTATION} if is_in_a_world else kept
 
 

@@ -290,6 +290,9 @@ def open_input(path: Path, pick: str | None = None, *, follow_links: bool = Fals
         raise InputError(path, problem)
     if (volume := source.volume).colour and "c" in volume.axes:
         source.volume = replace(volume, entries=(*volume.entries, Entry(RGB, (volume.axes.index("c"),))))
+    source.read_otherwise_in_version_1 |= volume.fill is not None or bool(
+        volume.scaling and entry.name != "nifti"
+    )
     if is_named_as_labels(path):
         source.volume = replace(source.volume, labels=True)
     return entry, source

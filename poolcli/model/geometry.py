@@ -76,6 +76,8 @@ class Geometry:
     """The world in which the input's usual reader counts. Origins are in it; directions are always RAS."""
     anatomical: bool = True
     """The directions are a body's. Otherwise they only turn or flip the grid, as a stage that moves down does."""
+    nominal: bool = False
+    """The axes are the world's own only because the format must name some, so there is no orientation to lose."""
     restated: bool = False
     """The user gave the spacing or unit, so these values overrule those in a native header."""
 

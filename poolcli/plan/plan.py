@@ -34,12 +34,18 @@ class Input:
     name: str | None = None
     compression: str | None = None
     warnings: tuple[str, ...] = ()
-    is_turned: bool = False
+    read_otherwise_in_version_1: bool = False
     absolute: Path = Path()
 
     @classmethod
     def of(cls, location: Location, entry: registry.Format, source: Source) -> Input:
-        seen = source.access, source.name, source.compression, source.warnings, source.is_turned
+        seen = (
+            source.access,
+            source.name,
+            source.compression,
+            source.warnings,
+            source.read_otherwise_in_version_1,
+        )
         return cls(source.volume, location, entry, *seen, location.path.absolute())
 
     @property

@@ -172,12 +172,8 @@ def _from_version_1(
 def _outdated_in_version_1(plan: Plan, stage: Stage) -> bool:
     """Whether the stage's blocks may now come out otherwise, or lack their count of labels."""
     given, operation = plan.inputs[0], stage.operation
-    assert given.location and given.format
     return (
-        given.volume.fill is not None
-        or (given.volume.scaling is not None and given.format.name != "nifti")
-        or given.is_turned
-        or (given.format.name == "tiff" and given.location.pick not in (None, "0"))
+        given.read_otherwise_in_version_1
         or (plan.options.dtype is not None and isinstance(operation, Operation) and operation.narrows)
         or stage.counts_output
     )

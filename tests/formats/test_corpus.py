@@ -104,14 +104,14 @@ def test_every_file_is_halved_in_place_or_refused_with_its_cause(corpus, tmp_pat
     pick = entry.get("dataset", entry["series"] - 1 if entry.get("series", 1) > 1 else None)
     has_positions = "R" in entry.get("axes", "")  # They are series, where tifffile shows an axis.
     if has_positions:
-        command += ["--series", 1]
+        command += ["--series", 0]
     elif pick is not None:
         command += ["--dataset" if "dataset" in entry else "--series", pick]
     result = report(*command)
 
     axes, values = result["input"]["axes"], load(source, pick).values
     if has_positions:
-        values = values.take(1, entry["axes"].index("R"))
+        values = values.take(0, entry["axes"].index("R"))
     assert list(values.shape) == result["input"]["shape"]
     if entry["format"] in ("tiff", "mrc"):
         assert axes == entry["axes"].translate(str.maketrans("SI", "CZ", "R")).lower()

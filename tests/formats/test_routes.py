@@ -77,10 +77,10 @@ def test_each_level_of_a_pyramid_is_in_the_scans_world():
 
 
 @pytest.mark.parametrize("output", ["out.tif", "out.ome.tif", "out/", "out.mrc"])
-@pytest.mark.parametrize("code", [0, 1])
+@pytest.mark.parametrize("code", [0, 1, 2])
 def test_a_format_with_no_world_lists_the_orientation(output, code):
     save_scan(code)
-    assert convert("scan.nii", output) == ["orientation"] * code
+    assert convert("scan.nii", output) == ["orientation"] * (code == 1)
 
 
 @pytest.mark.parametrize("between", ["b.zarr", "b.h5", "b.tif", "b.ome.tif"])
@@ -112,7 +112,7 @@ def test_a_plane_turned_by_half_keeps_its_place_through_zarr():
 def test_rgb_stays_rgb(between):
     save_rgb()
     assert convert("rgb.tif", between) == []
-    assert convert(between, "out.tif") == ["orientation"] * (between == "b.nii")  # NIfTI must name a world.
+    assert convert(between, "out.tif") == []
     with tifffile.TiffFile("out.tif") as file:
         assert file.pages[0].photometric == tifffile.PHOTOMETRIC.RGB
         np.testing.assert_array_equal(file.asarray(), tifffile.imread("rgb.tif"))

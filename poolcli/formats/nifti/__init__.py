@@ -218,7 +218,11 @@ def _geometry(header: Nifti1Header, axes: str) -> Geometry:
     xyz = [axis if letter in axes else None for axis, letter in enumerate("xyz")]
     geometry = replace(Geometry.unknown(len(axes)), frame="LPS")  # Where ITK puts a file with no form.
     if header["sform_code"] or header["qform_code"]:
-        geometry = Geometry.from_affine((sform if header["sform_code"] else qform)(header), xyz, len(axes))
+        affine = (sform if header["sform_code"] else qform)(header)
+        is_default = (header["sform_code"] or header["qform_code"]) == ALIGNED and (
+            np.sign(affine[:3, :3]) == np.eye(3)
+        ).all()
+        geometry = replace(Geometry.from_affine(affine, xyz, len(axes)), nominal=bool(is_default))
     for axis, step in zip(xyz, spacings(header), strict=True):
         if axis is not None and step:
             geometry = geometry.with_placement(axis, replace(geometry.placements[axis], spacing=step))

@@ -24,6 +24,7 @@ def open_source(path: Path, pick: str | None) -> Source:
     source = open_pages(pages, volume, (path, *series.companions))
     source.name = series.name if series.name and len(contents.series) > 1 else None
     source.warnings = tuple(contents.warnings)
+    source.read_otherwise_in_version_1 |= pick not in (None, "0")
     return source
 
 

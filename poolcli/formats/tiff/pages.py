@@ -399,7 +399,8 @@ def open_pages(pages: list[Page], volume: Volume, files: Iterable[Path]) -> Sour
         volume = volume if stored else replace(volume, dtype=volume.dtype.newbyteorder("="))
         source = PageSource(list(singly(pages)), volume, keep_open=len(paths) == 1)
     source.files = tuple(dict.fromkeys((*files, *paths)))
-    source.compression, source.is_turned = _LOSSLESS.get(first.coding.compression), is_turned
+    source.compression = _LOSSLESS.get(first.coding.compression)
+    source.read_otherwise_in_version_1 = is_turned
     return source
 
 
