@@ -16,8 +16,9 @@ test-quick: $(VENV)/.dev
 	$(BIN)/pytest -q -n auto --dist worksteal -m "not slow"
 
 # On a Windows build of Python under Wine. It needs wine and micromamba on the PATH.
+# The tests run in a worker, so that one that Wine aborts fails alone.
 test-windows: | $(BIN)/python
-	PYTHON=$(BIN)/python tests/wine.sh -m pytest -q $(PYTEST_FLAGS)
+	PYTHON=$(BIN)/python tests/wine.sh -m pytest -q -n 1 --max-worker-restart 100 $(PYTEST_FLAGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Runs the poolcli command: in this process where that shows enough, else as a process of its own."""
 
 import contextlib
+import ctypes
 import json
 import os
 import subprocess
@@ -27,6 +28,11 @@ def _can_make_symlinks():
 needs_symlinks = pytest.mark.skipif(
     not _can_make_symlinks(), reason="Wine makes no symbolic links, and Windows only with a privilege"
 )
+
+
+def skip_if_tensorstore_cannot_raise():
+    if sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
+        pytest.skip("under Wine, any exception in tensorstore's C++ code ends the process")
 
 
 def invoke(*arguments, status=0, stdin=None, bugs=False):

@@ -11,6 +11,7 @@ from poolcli.formats import registry
 from poolcli.model.geometry import IndexMap
 from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
+from tests.command import skip_if_tensorstore_cannot_raise
 from tests.formats.harness import as_laid_out, describe, read, write
 
 VARIANTS = [
@@ -115,6 +116,8 @@ def test_an_oblique_affine_is_kept_or_not_claimed(tmp_path, name, compress):
 
 @every_variant
 def test_a_file_cut_short_is_an_error_or_loses_nothing(tmp_path, name, compress):
+    if name.endswith(".zarr"):
+        skip_if_tensorstore_cannot_raise()
     array = noise((6, 20, 30))
     layout = write(tmp_path, name, array, describe(array, "zyx"), compress=compress)
     victim = max(

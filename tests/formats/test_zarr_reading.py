@@ -16,7 +16,7 @@ from poolcli.formats import registry
 from poolcli.formats.base import Target
 from poolcli.formats.zarr.arrays import batches
 from poolcli.model.units import length_unit
-from tests.command import invoke, needs_symlinks
+from tests.command import invoke, needs_symlinks, skip_if_tensorstore_cannot_raise
 from tests.formats.harness import read
 
 VALUES = np.random.default_rng(3).integers(1, 5000, (6, 10, 12), "u2")
@@ -321,6 +321,7 @@ def test_a_fill_value_may_be_a_plain_zero_for_any_type(tmp_path, dtype):
 
 
 def test_a_bug_is_not_called_damage(tmp_path):
+    skip_if_tensorstore_cannot_raise()
     save(tmp_path / "a.zarr")
     with pytest.raises(ValueError) as caught:
         registry.open_input(tmp_path / "a.zarr")[1].read((slice(0, 3),) * 3, np.empty((2, 2, 2), "u2"))

@@ -22,6 +22,7 @@ from poolcli.formats.base import Target
 from poolcli.model.geometry import Geometry, IndexMap, Placement
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume, whole
+from tests.command import skip_if_tensorstore_cannot_raise
 from tests.formats.harness import as_laid_out, describe, read, regions, write
 
 VALUES = np.random.default_rng(4).integers(1, 5000, (9, 10, 12), "u2")
@@ -91,6 +92,7 @@ def test_types_and_codecs(tmp_path, ngff, dtype, compress):
 
 @pytest.mark.parametrize("compress", [None, "gzip", "zstd"])
 def test_one_changed_bit_in_a_chunk_is_noticed(tmp_path, compress):
+    skip_if_tensorstore_cannot_raise()
     write(tmp_path, "a.zarr", VALUES, ZYX, compress=compress)
     chunk = tmp_path / "a.zarr/0/c/0/0/0"
     content = bytearray(chunk.read_bytes())

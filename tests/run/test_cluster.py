@@ -20,7 +20,7 @@ from poolcli.run import cluster as client_side
 from poolcli.run.journal import Journal
 from poolcli.run.stages import Pipeline
 from tests import oracle
-from tests.command import EXECUTABLE, invoke, posix_only, report
+from tests.command import EXECUTABLE, invoke, posix_only, report, skip_if_tensorstore_cannot_raise
 from tests.run.loopback import Loopback, wait_until
 
 pytestmark = pytest.mark.slow
@@ -207,6 +207,7 @@ def test_paths_that_workers_cannot_see_are_refused(cluster, submitted):
 
 
 def test_a_corrupt_input_is_reported_as_it_is_locally(cluster):
+    skip_if_tensorstore_cannot_raise()
     zarr.create_array("in.zarr", data=VALUES, chunks=(8, 16, 16))
     os.truncate("in.zarr/c/3/2/1", 100)
     message = failure(cluster.address, "in.zarr", "out.npy")

@@ -21,7 +21,7 @@ from poolcli.storage import disk
 from poolcli.storage.local import change_time
 from poolcli.storage.transaction import Transaction
 from tests import oracle
-from tests.command import invoke, report
+from tests.command import invoke, report, skip_if_tensorstore_cannot_raise
 from tests.readers import snapshot
 
 VALUES = np.random.default_rng(6).integers(1, 60000, (45, 124, 130), "u2")
@@ -312,6 +312,7 @@ def test_a_damaged_head_is_refused(stopped):
 
 @pytest.mark.parametrize("layout", [[], ["--shards", "8,32,32"], ["--ngff", "0.4"]])
 def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
+    skip_if_tensorstore_cannot_raise()
     run = Run(tmp_path, [*POOL, *layout])
     total = len(run.resume("--threads", 1))
     shutil.rmtree(run.output)
