@@ -52,7 +52,7 @@ def check(plan: Plan, opened: Sequence[OpenInput]) -> None:
     """Raise unless the run may begin."""
     output, options = plan.outputs[-1], plan.options
     inputs = _refuse_open_inputs(output, opened)
-    if not os.path.isdir(output.path.parent):
+    if not (os.path.isdir(output.path.parent) or options.out_dir):  # A batch makes its folders.
         raise OutputError(output.path, f"the folder {output.path.parent} does not exist. Create it first.")
     _check_vacant(output, options)
     if options.preview:

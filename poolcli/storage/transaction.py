@@ -76,7 +76,7 @@ class Transaction:
                 if not self._resumable or self.folder.is_symlink():
                     continue
             with contextlib.suppress(FileNotFoundError):  # Another run took it for a leftover.
-                self._lock = local.take_lock(self.folder / _LOCK, if_unsure=True)
+                self._lock = local.take_lock(self.folder / _LOCK, if_unsure=self._resumable)
             if self._lock:
                 _undo_commit(self.folder, self._prefix)
                 (self.folder / PENDING).mkdir(exist_ok=True)

@@ -85,6 +85,7 @@ class Scene:
 def save_nifti(path, scene):
     values = scene.values("xyztc")
     image = nib.Nifti1Image(values[:, :, :, None] if scene.vectors else values, scene.affine)
+    image.set_sform(scene.affine, "scanner")
     image.header.set_xyzt_units({"um": "micron", "mm": "mm"}[scene.unit], "sec")
     image.header["intent_code"] = {"RAS": 1006, "LPS": 1007, None: 0}[scene.vectors]
     image.header["pixdim"][4] = 1.5

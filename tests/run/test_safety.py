@@ -44,6 +44,7 @@ import importlib, itertools, os, signal, sys
 from poolcli.__main__ import main
 number, module, name, nth = sys.argv[1:5]
 del sys.argv[1:5]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit none.
 module, calls = importlib.import_module(module), itertools.count(1)
 real = getattr(module, name)
 def signalling(*arguments, **keywords):
