@@ -29,6 +29,7 @@ from poolcli.run.blocks import Made
 from poolcli.run.inputs import OpenInput
 from poolcli.run.labels import Census
 from poolcli.storage import disk
+from poolcli.storage.local import change_time
 from poolcli.storage.transaction import PENDING, Transaction, resumable_folder
 
 log = logging.getLogger(__name__)
@@ -157,7 +158,7 @@ def _from_version_1(
         )
         # A chunk that was removed shows only in its folder's time.
         and all(
-            os.stat(path).st_ctime_ns <= written_ns
+            change_time(path, path.stat()) <= written_ns
             for path in itertools.chain(
                 watched, (Path(each) for store in stores for each, _, _ in os.walk(store))
             )
@@ -173,12 +174,8 @@ def _from_version_1(
 def _outdated_in_version_1(plan: Plan, stage: Stage) -> bool:
     """Whether the stage's blocks may now come out otherwise, or lack their count of labels."""
     given, operation = plan.inputs[0], stage.operation
-    assert given.location and given.format
     return (
-        given.volume.fill is not None
-        or (given.volume.scaling is not None and given.format.name != "nifti")
-        or given.is_turned
-        or (given.format.name == "tiff" and given.location.pick not in (None, "0"))
+        given.read_otherwise_in_version_1
         or (plan.options.dtype is not None and isinstance(operation, Operation) and operation.narrows)
         or (plan.options.size is not None and plan.options.weights != "equal")
         or stage.counts_output

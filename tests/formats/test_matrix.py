@@ -85,6 +85,7 @@ class Scene:
 def save_nifti(path, scene):
     values = scene.values("xyztc")
     image = nib.Nifti1Image(values[:, :, :, None] if scene.vectors else values, scene.affine)
+    image.set_sform(scene.affine, "scanner")
     image.header.set_xyzt_units({"um": "micron", "mm": "mm"}[scene.unit], "sec")
     image.header["intent_code"] = {"RAS": 1006, "LPS": 1007, None: 0}[scene.vectors]
     image.header["pixdim"][4] = 1.5
@@ -363,7 +364,7 @@ def expected_affine(scene, suffix):
     if suffix in ORIENTING:
         return LPS @ affine if suffix == ".nrrd" else affine, set()
     if runs_along_axes(affine):
-        return affine, set()
+        return affine, set() if suffix == ".zarr" else {"orientation"}
     if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
         return LPS @ affine, set()
     if scene.frame == "LPS" and runs_along_axes(LPS @ affine):

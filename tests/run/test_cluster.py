@@ -20,7 +20,7 @@ from poolcli.run import cluster as client_side
 from poolcli.run.journal import Journal
 from poolcli.run.stages import Pipeline
 from tests import oracle
-from tests.command import EXECUTABLE, invoke, posix_only, report
+from tests.command import EXECUTABLE, invoke, posix_only, report, skip_if_tensorstore_cannot_raise
 from tests.run.loopback import Loopback, wait_until
 
 pytestmark = pytest.mark.slow
@@ -205,7 +205,7 @@ def test_another_version_is_refused(cluster, monkeypatch):
     assert "has no poolcli" in failure(cluster.address)
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/cwd"), reason="needs a path that differs between processes")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a path that differs between processes")
 def test_paths_that_workers_cannot_see_are_refused(cluster, submitted):
     assert "does not see /proc/self/cwd/in.npy" in failure(cluster.address, source="/proc/self/cwd/in.npy")
     assert "does not see /proc/self/cwd as" in failure(cluster.address, output="/proc/self/cwd/out.zarr")
@@ -213,6 +213,7 @@ def test_paths_that_workers_cannot_see_are_refused(cluster, submitted):
 
 
 def test_a_corrupt_input_is_reported_as_it_is_locally(cluster):
+    skip_if_tensorstore_cannot_raise()
     zarr.create_array("in.zarr", data=VALUES, chunks=(8, 16, 16))
     os.truncate("in.zarr/c/3/2/1", 100)
     message = failure(cluster.address, "in.zarr", "out.npy")

@@ -18,9 +18,10 @@ import poolcli
 from poolcli.formats.zarr.writing import ZarrSink
 from poolcli.run import journal
 from poolcli.storage import disk
+from poolcli.storage.local import change_time
 from poolcli.storage.transaction import Transaction
 from tests import oracle
-from tests.command import invoke, report
+from tests.command import invoke, report, skip_if_tensorstore_cannot_raise
 from tests.readers import snapshot
 
 VALUES = np.random.default_rng(6).integers(1, 60000, (45, 124, 130), "u2")
@@ -176,7 +177,7 @@ def test_a_refusal_loses_nothing(stopped):
 def rewrite(path, run):
     """Write the same bytes again, so that only the time of the last change gives it away."""
     status = path.stat()
-    while path.stat().st_ctime_ns <= run.head.stat().st_mtime_ns:
+    while change_time(path, path.stat()) <= run.head.stat().st_mtime_ns:
         path.write_bytes(path.read_bytes())
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
@@ -311,6 +312,7 @@ def test_a_damaged_head_is_refused(stopped):
 
 @pytest.mark.parametrize("layout", [[], ["--shards", "8,32,32"], ["--ngff", "0.4"]])
 def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
+    skip_if_tensorstore_cannot_raise()
     run = Run(tmp_path, [*POOL, *layout])
     total = len(run.resume("--threads", 1))
     shutil.rmtree(run.output)
