@@ -14,6 +14,8 @@ import pytest
 
 from tests.command import EXECUTABLE, invoke, posix_only, spawn
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PAGES = [f"docs/{name}.md" for name in ("pooling", "resampling", "reports", "frameworks")]
 

@@ -10,6 +10,8 @@ from poolcli import compat
 from tests.command import invoke
 from tests.conftest import TEST_DATA
 
+pytestmark = pytest.mark.slow
+
 LISTING = TEST_DATA / "reference" / "cases.json"
 CASES = [
     case

@@ -34,6 +34,8 @@ PRESSING = """
 import ctypes, sys, time
 from poolcli.__main__ import main
 from poolcli.formats import raw
+
+pytestmark = pytest.mark.slow
 kernel32 = ctypes.windll.kernel32
 kernel32.SetConsoleCtrlHandler(None, False)  # A parent may have switched Ctrl-C off.
 def pressing(*arguments):

@@ -66,9 +66,6 @@ def test_the_json_report_of_a_dry_run_is_that_of_the_run():
         "labels_lost": None,
         "blocks_reused": None,
         "warnings": [],
-        "metadata_dropped": [],
-        "labels_lost": None,
-        "blocks_reused": None,
         "status": "written",
     }
 

@@ -14,6 +14,8 @@ from poolcli.model.units import convert_length
 from tests.command import skip_if_tensorstore_cannot_raise
 from tests.formats.harness import as_laid_out, describe, read, write
 
+pytestmark = pytest.mark.slow
+
 VARIANTS = [
     *[(name, None) for name in ("v.npy", "v.npy.gz", "v.nii", "v.nii.gz", "v.hdr", "V.NII.GZ")],
     *[(name, None) for name in ("v.mrc", "v.map.gz", "v.mgh", "v.mgz", "v.nhdr")],

@@ -14,6 +14,8 @@ from tests.command import invoke, report
 from tests.conftest import TEST_DATA
 from tests.readers import index_map, load
 
+pytestmark = pytest.mark.slow
+
 _MANIFEST = TEST_DATA / "corpus" / "manifest.json"
 ENTRIES = json.loads(_MANIFEST.read_text()) if _MANIFEST.exists() else []
 UNITS = {"micron": "um", "microns": "um", "µm": "um", "unknown": None}

@@ -16,7 +16,7 @@ from poolcli.cli.commands import poolcli
 from tests.command import invoke
 from tests.formats.harness import patch
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error")]
 
 VALUES = np.random.default_rng(4).integers(0, 300, (6, 20, 30)).astype("i2")
 PLAIN = [

@@ -22,6 +22,8 @@ import zarr
 from tests.command import report
 from tests.formats.harness import OBLIQUE
 
+pytestmark = pytest.mark.slow
+
 MILLIMETRES = {
     **dict.fromkeys(("mm", "millimeter"), 1),
     **dict.fromkeys(("um", "µm", "micron", "micrometer", "\\u00B5m"), 1e-3),

@@ -34,6 +34,8 @@ DOOMED = """
 import itertools, os, sys
 from poolcli.__main__ import main
 from poolcli.run.journal import DiskJournal
+
+pytestmark = pytest.mark.slow
 calls, last, write = itertools.count(), int(sys.argv.pop(1)), DiskJournal._write
 def doomed(self, line):
     return os._exit(9) if line[0].isdigit() and next(calls) == last else write(self, line)

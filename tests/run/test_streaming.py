@@ -24,7 +24,7 @@ from tests.kernels.guarded import assert_same_bits
 from tests.planning import parsed, planned
 from tests.strategies import cases, voxels
 
-pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")]
 
 ENDS = [
     ("v.npy", {}),
