@@ -186,10 +186,10 @@ def regions(folder: Path) -> dict[str, Table]:
             os.sync()
             return seconds_of(partial(poolcli.pool_file, source, output, "avg", factor=2, **options))
 
-        whole, piece = folder / "whole.npy", folder / "piece.npy"
+        whole, piece = folder / "whole.nii", folder / "piece.nii"
         times = race({"whole": partial(timer, whole), "region": partial(timer, piece, region=region)}, 4)
         halved = tuple(slice(span.start // 2, span.stop // 2) for span in part.values())
-        np.testing.assert_array_equal(np.load(piece), np.load(whole)[halved])
+        np.testing.assert_array_equal(_load(piece).T, _load(whole).T[halved])
         table.rows.append(
             [label, *map(milliseconds, times.values()), f"{times['region'] / times['whole']:.1%}"]
         )
