@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from poolcli.kernels.cpu.launch import Launcher, Visitor
-from poolcli.kernels.cpu.specs import NAN_SEEN, SelectSpec, WindowSpec, sorting_network
+from poolcli.kernels.cpu.specs import NAN_SEEN, Line, SelectSpec, WindowSpec, sorting_network
 from poolcli.kernels.cpu.tables import Arrangement, is_small, pitches, slot_pitches, tables_for
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.specs import pick_of
@@ -18,6 +18,9 @@ from poolcli.model.volume import Region, Shape
 from poolcli.model.window import parts
 
 _SLOT_BYTES = 16 * 2**10
+_LIGHT_SLOT_BYTES = 2 * 2**10
+_MOST_LIGHT_SLOTS = 8
+_FEWEST_LANES = 64
 _MOST_UNROLLED_SLOTS = 27
 _COUNT = np.dtype("int64")
 
@@ -26,6 +29,13 @@ _COUNT = np.dtype("int64")
 def _network_table(size: int) -> np.ndarray:
     swaps = sorting_network(size)
     return np.array([(size, len(swaps)), *swaps], np.int64)
+
+
+def _lanes(line: Line, slots: int, value_bytes: int) -> int:
+    """The windows in a batch. Where memory sets the pace, so few that the next batch arrives during this one."""
+    is_light = slots <= _MOST_LIGHT_SLOTS and line.stride == line.kernel and line.channels == 1
+    fitting = (_LIGHT_SLOT_BYTES if is_light else _SLOT_BYTES) // (slots * value_bytes)
+    return min(max(2 ** (fitting.bit_length() - 1), _FEWEST_LANES), 512)
 
 
 def selector(operation: Operation, result: np.dtype) -> LaneSelector | SortingSelector:
@@ -43,12 +53,10 @@ class LaneSelector:
         self.whole_axes = self._arrangement.channel_axes
         slots, reader = math.prod(self._arrangement.window_shape(operation.windows)), self._launch.reader
         value_bytes = reader.value_type.itemsize
-        lanes = min(max(2 ** int(math.log2(_SLOT_BYTES / (slots * value_bytes))), 64), 512)
-        unrolled = slots if slots <= _MOST_UNROLLED_SLOTS else 0
         is_tuned = not is_small(operation.windows)
-        if not is_tuned:
-            lanes, unrolled = 64, 0
+        unrolled = slots if is_tuned and slots <= _MOST_UNROLLED_SLOTS else 0
         axis, _, line = self._arrangement
+        lanes = _lanes(line, slots, value_bytes) if is_tuned else _FEWEST_LANES
         self._slot_pitches = slot_pitches(operation.windows, self._arrangement, operation.tie_order)
         tap_slots = self._slot_pitches[axis] if line.kernel > 1 else 1
         self._spec = spec = SelectSpec(

@@ -12,9 +12,12 @@ from typing import Any
 from numba import types
 
 from poolcli.kernels.cpu.jit.monoids import monoid, unchanged
+from poolcli.kernels.cpu.jit.rows import prefetcher
 from poolcli.kernels.cpu.jit.tools import Built, Pointer, helper, record, restrict, shifted
 from poolcli.kernels.cpu.jit.voxels import NUMBERS, reading
 from poolcli.kernels.cpu.specs import Entry, ScanHeader, ScanSpec
+
+_CHUNK = 128
 
 
 def build(spec: ScanSpec) -> Built:
@@ -22,6 +25,8 @@ def build(spec: ScanSpec) -> Built:
     rule = monoid(spec.reduction, read)
     decode, merge, identity = read.decode, rule.merge, rule.identity
     lift = unchanged if spec.takes_states else rule.lift
+    prefetch_voxels = prefetcher(spec.reduction.source_bytes(spec.takes_states))
+    prefetch_states = prefetcher(spec.reduction.state_bytes)
 
     @helper
     def clear(states: Pointer, width: int) -> None:
@@ -45,6 +50,21 @@ def build(spec: ScanSpec) -> Built:
         restrict()
         for at in range(width):
             out[at] = merge(ending[at], start[at])
+
+    @helper
+    def append_and_join(
+        out: Pointer, ending: Pointer, start: Pointer, voxels: Pointer, head: Any, width: int, settings: Any
+    ) -> None:
+        """Both in one sweep, which asks for the next rows. They lie too far off for a processor to guess."""
+        restrict()
+        for first in range(0, width, _CHUNK):
+            prefetch_voxels(shifted(voxels, first + head.source_pitch), _CHUNK)
+            prefetch_states(shifted(out, first + head.target_pitch), _CHUNK)
+            outs, endings = shifted(out, first), shifted(ending, first)
+            starts, row = shifted(start, first), shifted(voxels, first)
+            for at in range(min(_CHUNK, width - first)):
+                starts[at] = state = merge(starts[at], lift(row[at], settings))
+                outs[at] = merge(endings[at], state)
 
     def scan(
         source: Pointer, target: Pointer, numbers: Pointer, ignored: Pointer,
@@ -72,11 +92,17 @@ def build(spec: ScanSpec) -> Built:
                             row = shifted(voxels, (middle - size) * head.source_pitch)
                             prepend(longer, row, shifted(longer, -head.strip), width, settings)
                         clear(start, width)
-                    while reached < stop:
+                    while reached < stop - 1:
                         append(start, shifted(voxels, reached * head.source_pitch), width, settings)
                         reached += 1
                     ending = shifted(endings, (middle - first) * head.strip)
-                    join(shifted(out, output * head.target_pitch), ending, start, width)
+                    own = shifted(out, output * head.target_pitch)
+                    if reached < stop:
+                        row = shifted(voxels, reached * head.source_pitch)
+                        append_and_join(own, ending, start, row, head, width, settings)
+                        reached += 1
+                    else:
+                        join(own, ending, start, width)
         return 0
 
     source_type = rule.state if spec.takes_states else read.stored

@@ -32,6 +32,7 @@ from poolcli.kernels.specs import extremes
 TALLY = types.int32
 _ROWS_AHEAD = 4
 _SLOTS_PER_SWEEP = 8
+_MOST_TINY_SLOTS = 9
 _GAP, _COUNTED = 1, 2
 # A round that counts fewer voxels than this in an average lane costs more than their pairs would.
 _LEAST_PER_ROUND = 3
@@ -46,6 +47,7 @@ def _row_loader(spec: SelectSpec, read: Reading, filler: Any) -> Helper:
     chunk, tap_pitch = outputs_per_prefetch(spec.line), spec.tap_slots * pitch
     votes, is_regular = spec.pick != "rank", kernel > 0
     marks_inner = votes and spec.reader.skips
+    sifts = spec.reader.skips or spec.reader.value_type.kind == "f"
 
     @helper
     def sift(raw: Any, settings: Any) -> tuple[Any, Any]:
@@ -70,16 +72,20 @@ def _row_loader(spec: SelectSpec, read: Reading, filler: Any) -> Helper:
                     if marks_inner:
                         gaps[tap * tap_pitch + lane] = tally != 1
                     total = TALLY(total + tally)
-                tallies[lane] = total
+                if sifts:
+                    tallies[lane] = total
 
     @helper
     def load_row(
         slots: Pointer, gaps: Pointer, tallies: Pointer, row: Pointer, ahead: Pointer, head: Any,
-        columns: Pointer, first: int, count: int, settings: Any,
+        columns: Pointer, first: int, count: int, rows: int, settings: Any,
     ) -> None:  # fmt: skip
+        """`rows` is the windows' number of rows with the first of them, and 0 with the others."""
         restrict()
         begin, end = inner_range(head, first, count)
         if is_regular:
+            for lane in range(begin * channels, end * channels if rows and not sifts else 0):
+                tallies[lane] = rows * kernel
             for done in range(begin, end, chunk):
                 prefetch_run(shifted(ahead, done * pace), min(chunk, end - done) * pace)
                 voxels, skipped = (
@@ -105,6 +111,14 @@ def _row_loader(spec: SelectSpec, read: Reading, filler: Any) -> Helper:
                     tallies[lane] += tally
 
     return load_row
+
+
+@helper
+def _all_full(tallies: Pointer, size: int, lanes: int) -> bool:
+    missing = TALLY(0)
+    for lane in range(lanes):
+        missing = TALLY(missing | (tallies[lane] ^ TALLY(size)))
+    return missing == 0
 
 
 def _places(builder: Any, lane: Any, slots: int, pitch: int) -> list[Any]:
@@ -189,6 +203,14 @@ def _pair_voter(spec: SelectSpec, filler: Any) -> Helper:
         leader, most = better(leader, most, voxel, votes)
         return leader, most, counter(gaps - gap)
 
+    @helper
+    def challenge_in_full(standing: Any, voxel: Any, equals: Any, gap: Any) -> Any:
+        leader, most = better(standing[0], standing[1], voxel, equals)
+        return leader, most, zero
+
+    # Among so few pairs, minding gaps would be half the work.
+    is_tiny = unrolled <= _MOST_TINY_SLOTS
+
     @intrinsic
     def vote_in_registers(context: Any, challenger: Any, standing: Any, slots: Any, gaps: Any) -> Any:
         step = challenger.get_call_type(context, (standing, value_type, counter, counter), {})
@@ -212,6 +234,12 @@ def _pair_voter(spec: SelectSpec, filler: Any) -> Helper:
         best: Pointer, slots: Pointer, gaps: Pointer, size: int, tallies: Pointer, _: Pointer
     ) -> None:
         restrict()
+        if is_tiny:  # noqa: SIM102 (Numba prunes a branch only on a lone constant.)
+            if _all_full(tallies, size, lanes):
+                for lane in range(lanes):
+                    own = shifted(slots, lane)
+                    best[lane] = vote_in_registers(challenge_in_full, (filler, zero, zero), own, gaps)[0]
+                return
         for lane in range(lanes):
             standing = (filler, zero, counter(size - (tallies[lane] & (NAN_SEEN - 1))))
             best[lane] = vote_in_registers(challenge, standing, shifted(slots, lane), shifted(gaps, lane))[0]
@@ -358,13 +386,6 @@ def build(spec: SelectSpec) -> Built:
         return True
 
     @helper
-    def all_full(tallies: Pointer, size: int) -> bool:
-        is_full = True
-        for lane in range(lanes):
-            is_full &= tallies[lane] == TALLY(size)
-        return is_full
-
-    @helper
     def empty_lanes(slots: Pointer, gaps: Pointer, size: int, count: int) -> None:
         restrict()
         for slot in range(size):
@@ -430,13 +451,13 @@ def build(spec: SelectSpec) -> Built:
                                     gaps[place + tap * head.tap_slots * pitch + lane] = 0
                         load_row(
                             shifted(slots, place), shifted(gaps, place), shifted(tallies, used),
-                            voxels, ahead, head, columns, first, count, settings,
+                            voxels, ahead, head, columns, first, count, row_count * (index == 0), settings,
                         )  # fmt: skip
                     first += count
                     used += count * channels
                     if used + channels <= lanes and used < remaining:
                         continue
-                    has_gaps, is_mixed = not all_full(tallies, size), not all_uniform(slots, size)
+                    has_gaps, is_mixed = not _all_full(tallies, size, lanes), not all_uniform(slots, size)
                     if votes:
                         if is_mixed:  # Labels are mostly uniform.
                             vote(best, slots, gaps, size, tallies, counts)
