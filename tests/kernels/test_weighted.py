@@ -15,7 +15,7 @@ from poolcli.model.volume import Volume, whole
 from poolcli.model.window import input_region
 from poolcli.plan.levels import plan_pooling
 from tests import oracle
-from tests.kernels.guarded import assert_same_bits
+from tests.kernels.guarded import assert_same_bits, in_blocks, tuned_kernels
 from tests.planning import parsed
 
 pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
@@ -56,6 +56,10 @@ def grids(draw, most_voxels=500):
 
 def matrices(grid, method, **rule):
     return [oracle.grid_matrix(*axis, method, **rule) for axis in grid]
+
+
+def by_size(shape, size, method, **rule):
+    return matrices([(*pair, 0, Fraction(*pair)) for pair in zip(shape, size, strict=True)], method, **rule)
 
 
 def noise(shape, dtype, seed, specials=()):
@@ -143,12 +147,11 @@ def test_lanczos_divides_by_the_weights_that_are_left():
 @pytest.mark.parametrize("dtype", ["u1", "i1", ">u2", "u4", "i4", "f2", ">f4"])
 def test_the_other_types(dtype):
     x = noise((5, 6, 37), dtype, 0)
-    axes = [
-        (length, size, 0, Fraction(length, size)) for length, size in zip(x.shape, (7, 4, 17), strict=True)
-    ]
     result = poolcli.pool(x, "avg", size=(7, 4, 17), filter="lanczos")
     assert result.dtype == x.dtype.newbyteorder("=")
-    assert_within_bound(result, oracle.resample(x, matrices(axes, "avg", filter="lanczos"), "avg"))
+    assert_within_bound(
+        result, oracle.resample(x, by_size(x.shape, (7, 4, 17), "avg", filter="lanczos"), "avg")
+    )
 
 
 @pytest.mark.slow
@@ -173,6 +176,45 @@ def test_the_methods_that_do_not_weigh_and_the_mode(grid, dtype, method, rule, s
     weights = matrices(axes, method, weights=rule.get("weights"))
     result = poolcli.pool(np.asarray(x, order="CF"[seed % 3 == 0]), method, fill=5, **options, **rule)
     oracle.assert_matches(result, oracle.resample(x, weights, method, fill=5, **rule))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("taps", range(1, 11))
+def test_any_number_of_rows_in_a_window_and_any_length_of_line(taps):
+    for length in (15, 16, 17, 32, 45):
+        shape = (2 * taps - 1 + (taps == 1), 3, length)
+        x, size = noise(shape, "f4", length), (2, 2, 11)
+        x[0, 0, 5] = np.inf  # Beside a window too, where its weight is 0.
+        expected = oracle.resample(x, by_size(shape, size, "avg"), "avg")
+        assert_within_bound(poolcli.pool(x, "avg", size=size), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(3, 9, 17), (3, 2, 17), (3, 21, 17), (7, 9, 17), (2, 9, 50)])
+def test_the_sums_that_large_volumes_get(size):
+    x = noise((3, 21, 37), "f4", 0)
+    x[1, 4, 20], x[2, 9, 3] = np.nan, -np.inf
+    with tuned_kernels():
+        result = poolcli.pool(x, "avg", size=size)
+        assert_same_bits(in_blocks([x], "avg", {"size": size}, 8), result)
+    assert_within_bound(result, oracle.resample(x, by_size(x.shape, size, "avg"), "avg"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "rule"), [("u2", {}), ("u2", {"ignore": 1}), ("f4", {}), (">f4", {"ties": "smallest"})]
+)
+def test_the_mode_of_segments_that_meet_in_a_window(dtype, rule):
+    random = np.random.default_rng(0)
+    for size in ((4, 5, 18), (6, 8, 16), (2, 3, 7)):
+        x = np.kron(random.integers(0, 5, (5, 6, 14)), np.ones((2, 2, 3)))[:9, :, :40].astype(dtype)
+        if x.dtype.kind == "f":
+            x[(x == 0) & (random.random(x.shape) < 0.5)] = -0.0  # One label, stored in two ways.
+            x[3, 3, 3] = np.nan
+        with tuned_kernels():
+            result = poolcli.pool(x, "mode", size=size, **rule)
+            assert_same_bits(in_blocks([x], "mode", {"size": size, **rule}, 5), result)
+        oracle.assert_matches(result, oracle.resample(x, by_size(x.shape, size, "mode"), "mode", **rule))
 
 
 @pytest.mark.parametrize("filter", [None, "gaussian", "lanczos"])
@@ -202,8 +244,8 @@ def test_a_long_window_stays_within_the_bound():
 @pytest.mark.parametrize("method", ["avg", "sum", "mode", "max"])
 def test_whole_voxels_run_on_the_kernels_of_a_factor(method):
     volume = Volume.plain((9, 10, 11), np.dtype("f4"))
-    by_size = plan_pooling(volume, parsed(method, spacing=float(np.float32(0.1)), voxel_size=0.2))
-    assert by_size.operation == plan_pooling(volume, parsed(method, factor=2)).operation
+    by_voxel_size = plan_pooling(volume, parsed(method, spacing=float(np.float32(0.1)), voxel_size=0.2))
+    assert by_voxel_size.operation == plan_pooling(volume, parsed(method, factor=2)).operation
 
 
 @pytest.mark.slow

@@ -160,6 +160,8 @@ class WeighSpec(NamedTuple):
     source: str
     swapped: bool
     result: str
+    has_planes: bool
+    """Planes are weighed, into a ring of rows. If not, rows are weighed straight from the source."""
     gathers: bool
     """The line is weighed too, and not only planes and rows."""
     gather_lanes: int
@@ -177,6 +179,8 @@ class WeightedModeSpec(NamedTuple):
     reader: Reader
     result: str
     pick: Pick
+    is_short: bool
+    """Windows have up to four taps along the line."""
 
 
 Spec = (
@@ -254,6 +258,7 @@ class WeighedHeader(NamedTuple):
     ring: int
     ring_mask: int
     ring_pitch: int
+    share_pitch: int = 0
     row_slots: int = 0
     column_slots: int = 0
     hash_shift: int = 0

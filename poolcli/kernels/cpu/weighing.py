@@ -11,7 +11,7 @@ import numpy as np
 
 from poolcli.kernels.cpu.launch import Launcher
 from poolcli.kernels.cpu.specs import WeighedHeader, WeighSpec, WeightedModeSpec
-from poolcli.kernels.cpu.tables import pitches
+from poolcli.kernels.cpu.tables import is_small, pitches
 from poolcli.kernels.scratch import address_of, scratch
 from poolcli.kernels.specs import pick_of
 from poolcli.kernels.tiling import TiledStep, dense_pitches, is_dense_from
@@ -28,6 +28,11 @@ _KERNEL_TYPES = {np.dtype(code).name for code in "bBhHiIfd"}
 _SHORTEST_LINE = 32
 _MOST_PLAIN_TAPS = 24
 """So many float64 additions along each axis stay within the promised 1e-14 with no compensation."""
+_MOST_DIRECT_OVERLAP = 2
+_SLIVER = 0.01
+_NUMPY_TILE_BYTES = 2**22
+_CACHED_BYTES = 5 * 2**20
+_FEWEST_ROWS = 24
 _PADDING = 16
 _LEAST_UNCANCELLED, _LANCZOS_SIZES = 0.2, 1.35
 """The least ratio of a sum of weights to that of their sizes; and its usual inverse for one whole axis."""
@@ -225,9 +230,12 @@ class Weigher:
             and max(math.prod(each.most_taps for each in leading[:-1]), leading[-1].most_taps, line.most_taps)
             > _MOST_PLAIN_TAPS
         )
-        self._taps = line.most_taps
-        self._lanes = 0 if self._keeps_constants or self._compensates else 2 if self._taps <= 2 else 4
-        self._column_pitch = -(-self._taps // max(self._lanes, 1)) * max(self._lanes, 1)
+        self._is_tuned = not is_small(windows)
+        # A ring converts each voxel once, however many rows weigh it.
+        self._has_ring = not self._is_tuned or leading[-1].overlap > _MOST_DIRECT_OVERLAP
+        lanes = 2 if self._is_tuned and line.most_taps <= 2 else 4
+        self._lanes = 0 if self._keeps_constants or self._compensates else lanes
+        self._column_pitch = -(-line.most_taps // max(self._lanes, 1)) * max(self._lanes, 1)
 
     def table_bytes(self, tile: Shape) -> int:
         return self._lines.table_bytes(self._windows, tile)
@@ -268,9 +276,10 @@ class Weigher:
                 source.dtype.name,
                 not source.dtype.isnative,
                 result.dtype.name,
+                has_planes=any(weighed[:-2]) or self._has_ring,
                 gathers=gathers,
                 gather_lanes=lanes,
-                gather_groups=int(column_pitch == lanes),
+                gather_groups=int(self._is_tuned and column_pitch == lanes),
                 divides=is_last and not self._keeps_constants,
                 scaled=is_last and launch is not None,
                 keeps_constants=self._keeps_constants,
@@ -356,10 +365,9 @@ class _Presence:
 class WeightedStep(TiledStep):
     """A mean or sum. One kernel call serves the usual types; NumPy prepares and finishes the others."""
 
-    tile_bytes = 2**22
-
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation)
+        self._windows = operation.windows
         self._encoding = encoding = operation.encoding
         self._divides, self._overshoots = operation.method.divides, operation.overshoots
         values, result = encoding.value_type, operation.result_type
@@ -374,12 +382,26 @@ class WeightedStep(TiledStep):
             and not encoding.skips
             and not (encoding.scaling and (precise or not self._divides))
         )
+        if not self._is_direct:
+            self.tile_bytes = _NUMPY_TILE_BYTES
         fits = not operation.must_fit or (result == np.float32 and values.kind != "f")
         self.kernel_type = result if self._is_direct and fits and result.name in _KERNEL_TYPES else _FLOAT64
         if self._is_wide:
             self.kernel_type = values
         self._launch = Launcher(encoding) if encoding.scaling else None
         self.dense_from, self.whole_axes = len(self.shape) - 1, self._weigher.whole_axes
+
+    def tile_for(self, block: Shape, copied_bytes: int = 0) -> Shape:
+        """Several outputs weigh each plane, so a tile has few enough rows for a window's planes to stay cached."""
+        if len(block) > 2 and not self.whole_axes and self._windows[-3].overlap > _MOST_DIRECT_OVERLAP:
+            *planes, rows, columns = block
+            while rows >= 2 * _FEWEST_ROWS and (
+                self._input_voxels((*[1] * len(planes), rows, columns)) * self._encoding.dtype.itemsize
+                > _CACHED_BYTES
+            ):
+                rows = -(-rows // 2)
+            block = (*planes, rows, columns)
+        return super().tile_for(block, copied_bytes)
 
     def working_bytes(self, tile: Shape) -> int:
         prepared = 0 if self._is_direct else 20 * self._input_voxels(tile) + 60 * math.prod(tile)
@@ -447,7 +469,7 @@ def _joined(upper: np.ndarray, lower: np.ndarray, dtype: np.dtype) -> np.ndarray
 class WeightedSpreadStep(TiledStep):
     """The gradient of a mean or sum: a weighted sum over the transposed windows."""
 
-    tile_bytes = WeightedStep.tile_bytes
+    tile_bytes = _NUMPY_TILE_BYTES
 
     def __init__(self, operation: Operation) -> None:
         super().__init__(operation)
@@ -512,13 +534,26 @@ def _mode_tables(
     tables = _tables(axes, tuple(window.length for window in windows), *pitches, columns.weights.shape[1])
     from_zero = [axis._replace(first=axis.first * 0) for axis in axes[:-2]]
     plane_slots = _planes(from_zero, slots, slots)[0].first
-    middles = columns.first + (columns.counts - 1) // 2
-    shares = (columns.weights / columns.divisors[:, None]).astype(np.float32)
+    # Vectors take four taps and four outputs at a time, and must not read past the end of a row.
+    (outputs, taps), length = columns.weights.shape, windows[-1].length
+    pitch = -(-taps // 4) * 4
+    starts = np.minimum(columns.first, max(length - pitch, 0))
+    shares = np.zeros((outputs + 3, 2 * pitch))
+    # Shares cannot tell a tie in a window that is a mere sliver.
+    scales = (columns.divisors > _SLIVER) / np.maximum(columns.divisors, _SLIVER)
+    places = (columns.first - starts)[:, None] + np.arange(taps)
+    np.put_along_axis(shares[:outputs], places, columns.weights * scales[:, None], axis=1)
+    middles = columns.first + (2 * columns.weights.cumsum(axis=1) < columns.divisors[:, None]).sum(axis=1)
     hash_bits = most_values.bit_length() + 1
     header = tables.header._replace(
-        row_slots=slots[-2], column_slots=slots[-1], hash_shift=64 - hash_bits, hash_mask=2**hash_bits - 1
+        share_pitch=pitch,
+        row_slots=slots[-2],
+        column_slots=slots[-1],
+        hash_shift=64 - hash_bits,
+        hash_mask=2**hash_bits - 1,
     )
-    return _with_arrays(tables, header, (*tables.arrays[1:], plane_slots, middles, shares))
+    extras = plane_slots, np.pad(middles, (0, 3)), np.pad(starts, (0, 3)), shares[:, :pitch]
+    return _with_arrays(tables, header, (*tables.arrays[1:], *extras))
 
 
 class WeightedModeStep(TiledStep):
@@ -526,10 +561,14 @@ class WeightedModeStep(TiledStep):
         super().__init__(operation)
         self._windows, self._lines = operation.windows, _Lines(operation.windows)
         self._launch = Launcher(operation.encoding)
-        self._spec = WeightedModeSpec(self._launch.reader, self.kernel_type.name, pick_of(operation))
         self._itemsize = operation.encoding.dtype.itemsize
         self._most_values = min(operation.most_voxels, 256**self._itemsize)
         arranged = self._lines.arranged(self._windows)
+        self._groups = -(-arranged[-1].most_taps // 4)
+        is_short = self._groups == 1 and not is_small(self._windows)
+        self._spec = WeightedModeSpec(
+            self._launch.reader, self.kernel_type.name, pick_of(operation), is_short
+        )
         self._rows = math.prod(window.most_taps for window in arranged[:-1]) + 2
         slots = [0] * len(arranged)
         in_order = dense_pitches([self._windows[axis].most_taps for axis in operation.tie_order])
@@ -542,10 +581,10 @@ class WeightedModeStep(TiledStep):
         longest = max(window.span(size) for window, size in zip(self._windows, tile, strict=True))
         copied = (self._input_voxels(tile) * self._itemsize + 8 * math.prod(tile)) * bool(self._lines.moved)
         return (
-            28 * self._rows
+            (28 + 8 * self._groups) * self._rows
             + 64 * self._most_values
             + 4 * longest
-            + 8 * max(tile)
+            + 16 * max(tile)
             + copied
             + 16 * self.table_bytes(tile)
         )
@@ -569,6 +608,8 @@ class WeightedModeStep(TiledStep):
                 *[rows] * 4,
                 4 * head.length,
                 8 * head.outputs + 8,
+                8 * head.outputs + 24,
+                rows * self._groups,
                 8 * head.hash_mask + 8,
                 values,
                 values,

@@ -68,6 +68,16 @@ def byte_swapped(context: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def lowest_bit(context: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return bits(bits), generate
+
+
+@intrinsic
 def reinterpreted(context: Any, value: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
@@ -97,16 +107,20 @@ def either(context: Any, condition: Any, chosen: Any, otherwise: Any) -> Any:
     return chosen(types.boolean, chosen, otherwise), generate
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    byte_pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [byte_pointer, number, number, number])
+    function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+    # To read, into all levels, as data.
+    builder.call(function, [builder.bitcast(pointer, byte_pointer), number(0), number(3), number(1)])
+
+
 @intrinsic
 def prefetch(context: Any, pointer: Any) -> Any:
     """Ask for a cache line. The address need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        byte_pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte_pointer, number, number, number])
-        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        # To read, into all levels, as data.
-        builder.call(function, [builder.bitcast(arguments[0], byte_pointer), number(0), number(3), number(1)])
+        emit_prefetch(builder, arguments[0])
         return context.get_dummy_value()
 
     return types.none(pointer), generate

@@ -6,11 +6,15 @@ Each lane is computed as a lone number would be, so a result does not depend on 
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from poolcli.kernels.cpu.jit.tools import emit_prefetch
 
 _DOUBLE, _INDEX = ir.DoubleType(), ir.IntType(32)
 
@@ -55,6 +59,16 @@ def _store(builder: Any, vector: Any, pointer: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
+def _load_doubles(builder: Any, pointer: Any, kind: Any, lanes: int, swapped: bool) -> Any:
+    stored, doubles = _load(builder, pointer, lanes), ir.VectorType(_DOUBLE, lanes)
+    if swapped:
+        bits = builder.bitcast(stored, ir.VectorType(ir.IntType(kind.bitwidth), lanes))
+        stored = builder.bitcast(_call(builder, "bswap", bits), stored.type)
+    if isinstance(kind, types.Integer):
+        return (builder.sitofp if kind.signed else builder.uitofp)(stored, doubles)
+    return stored if kind == types.float64 else builder.fpext(stored, doubles)
+
+
 @functools.cache
 def loader(lanes: int, swapped: bool = False) -> Any:
     """`load(pointer)`: so many numbers of the pointer's type."""
@@ -62,17 +76,86 @@ def loader(lanes: int, swapped: bool = False) -> Any:
     @intrinsic
     def load(context: Any, pointer: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            stored, doubles = _load(builder, arguments[0], lanes), ir.VectorType(_DOUBLE, lanes)
-            if swapped:
-                bits = builder.bitcast(stored, ir.VectorType(ir.IntType(pointer.dtype.bitwidth), lanes))
-                stored = builder.bitcast(_call(builder, "bswap", bits), stored.type)
-            if isinstance(pointer.dtype, types.Integer):
-                return (builder.sitofp if pointer.dtype.signed else builder.uitofp)(stored, doubles)
-            return stored if pointer.dtype == types.float64 else builder.fpext(stored, doubles)
+            return _load_doubles(builder, arguments[0], pointer.dtype, lanes, swapped)
 
         return Vector(lanes)(pointer), generate
 
     return load
+
+
+@functools.cache
+def sweeper(lanes: int, taps: int, swapped: bool, prefetches: range, *, adds: bool = False) -> Any:
+    """`sweep(line, source, offsets, weights, length, later, later_offsets)`, for a line of `lanes` or more.
+
+    It weighs so many rows of `source` into the line, or adds them to it. With each vector it asks for the
+    elements `prefetches` of as many rows of `later`. As instructions, it compiles in a fraction of Numba's time.
+    """
+
+    @intrinsic
+    def sweep(
+        context: Any, line: Any, source: Any, offsets: Any, weights: Any, length: Any, later: Any, places: Any
+    ) -> Any:
+        kind, signature = source.dtype, types.none(line, source, offsets, weights, types.int64, later, places)
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            line, source, offsets, weights, length, later, later_offsets = arguments
+            number = length.type
+
+            def listed(pointer: Any) -> list[Any]:
+                return [builder.load(builder.gep(pointer, [number(tap)])) for tap in range(taps)]
+
+            rows = [builder.gep(source, [offset]) for offset in listed(offsets)]
+            later_rows = [builder.gep(later, [offset]) for offset in listed(later_offsets)]
+            factors = [_repeated(builder, weight, lanes) for weight in listed(weights)]
+
+            def start(at: Any) -> Any:
+                return _load(builder, builder.gep(line, [at]), lanes) if adds else factors[0].type(None)
+
+            def weigh(at: Any, sums: Any) -> None:
+                for row, step in itertools.product(later_rows, prefetches):
+                    emit_prefetch(builder, builder.gep(row, [builder.add(at, number(step))]))
+                for row, factor in zip(rows, factors, strict=True):
+                    values = _load_doubles(builder, builder.gep(row, [at]), kind, lanes, swapped)
+                    sums = builder.fadd(sums, builder.fmul(values, factor))
+                _store(builder, sums, builder.gep(line, [at]))
+
+            last = builder.sub(length, number(lanes))
+            end = start(last)  # Now, since the last vector overlaps the one before it.
+            with cgutils.for_range_slice(builder, number(0), last, number(lanes)) as (at, _):
+                weigh(at, start(at))
+            weigh(last, end)
+            return context.get_dummy_value()
+
+        return signature, generate
+
+    return sweep
+
+
+def _equal_lanes(builder: Any, pointer: Any, value: Any) -> Any:
+    stored, wanted = _load(builder, pointer, 4), _repeated(builder, value, 4)
+    compare = builder.icmp_unsigned if isinstance(value.type, ir.IntType) else builder.fcmp_ordered
+    return compare("==", stored, wanted)
+
+
+@intrinsic
+def where_equal(context: Any, pointer: Any, value: Any, vector: Any) -> Any:
+    """The lanes of a vector of four where the pointer has that value, and 0 in the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(_equal_lanes(builder, *arguments[:2]), arguments[2], arguments[2].type(None))
+
+    return vector(pointer, pointer.dtype, vector), generate
+
+
+@intrinsic
+def unequal_bits(context: Any, pointer: Any, value: Any) -> Any:
+    """A bit for each of four elements, set if it differs from the value."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.bitcast(builder.not_(_equal_lanes(builder, *arguments)), ir.IntType(4))
+        return builder.zext(bits, ir.IntType(64))
+
+    return types.int64(pointer, pointer.dtype), generate
 
 
 @functools.cache
@@ -122,6 +205,17 @@ def totals(context: Any, first: Any, second: Any, third: Any, fourth: Any) -> An
         return added(added(a, b, [0, 4, 2, 6], 1), added(c, d, [0, 4, 2, 6], 1), [0, 1, 4, 5], 2)
 
     return Vector(4)(first, second, third, fourth), generate
+
+
+@intrinsic
+def lane_sum(context: Any, vector: Any) -> Any:
+    """Of four lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, b, c, d = (builder.extract_element(arguments[0], _INDEX(lane)) for lane in range(4))
+        return builder.fadd(builder.fadd(a, c), builder.fadd(b, d))
+
+    return types.float64(vector), generate
 
 
 @intrinsic
