@@ -68,6 +68,16 @@ def test_pooling(method, dtype, seed):
             check_forward(case, method, rules, block)
 
 
+@pytest.mark.parametrize(("method", "dtype"), [("mode", "u4"), ("median", "i2")])
+@pytest.mark.slow
+def test_batches_of_tiny_windows_with_and_without_gaps(method, dtype):
+    shape = (3, 4, 301)  # The last plane's windows have gaps, and so has each row's last.
+    windows = [oracle.sliding(length, 2, 2, 1, (0, 0), True) for length in shape]
+    case = Case(voxels(shape, dtype, 0, "ties"), {"kernel": 2, "stride": 2, "ceil": True}, windows)
+    with tuned_kernels():
+        check_forward(case, method, {}, 1000)
+
+
 @pytest.mark.parametrize(("method", "dtype", "seed"), draws(GRADIENTS, 5))
 @pytest.mark.slow
 def test_gradients(method, dtype, seed):

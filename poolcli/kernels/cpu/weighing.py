@@ -616,4 +616,6 @@ class WeightedModeStep(TiledStep):
                 2 * values,
             ),
         )
+        if lines.dtype.kind == "f":
+            lines += 0  # Which of two zeros stands for both depends on the stage that settled a window.
         self._lines.deliver(lines, target)
