@@ -147,10 +147,10 @@ def test_lanczos_divides_by_the_weights_that_are_left():
 @pytest.mark.parametrize("dtype", ["u1", "i1", ">u2", "u4", "i4", "f2", ">f4"])
 def test_the_other_types(dtype):
     x = noise((5, 6, 37), dtype, 0)
-    result = poolcli.pool(x, "avg", size=(7, 4, 17), filter="lanczos")
+    result = poolcli.pool(x, "avg", size=(3, 4, 17), filter="lanczos")
     assert result.dtype == x.dtype.newbyteorder("=")
     assert_within_bound(
-        result, oracle.resample(x, by_size(x.shape, (7, 4, 17), "avg", filter="lanczos"), "avg")
+        result, oracle.resample(x, by_size(x.shape, (3, 4, 17), "avg", filter="lanczos"), "avg")
     )
 
 
@@ -258,9 +258,8 @@ def test_whole_voxels_run_on_the_kernels_of_a_factor(method):
 def test_any_blocks_give_the_same_bits(grid, dtype, method, tile):
     (shape, options, _), (method, filter) = grid, method
     x = noise(shape, dtype, 1)
-    step = make_step(
-        plan_pooling(Volume.plain(shape, x.dtype), parsed(method, filter=filter, **options)).operation, "cpu"
-    )
+    level = plan_pooling(Volume.plain(shape, x.dtype), parsed(method, filter=filter, **options))
+    step, cropped = make_step(level.operation, "cpu"), x[level.crop or ...]
     out, free = np.empty(step.shape, step.dtype), len(shape) - step.whole_axes
     for region in tiles(whole(step.shape), (*tile[:free], *step.shape[free:])):
         needed = input_region(step.reaches[0], region)
@@ -268,7 +267,7 @@ def test_any_blocks_give_the_same_bits(grid, dtype, method, tile):
             part.stop - part.start <= reach.span(size)
             for part, reach, size in zip(needed, step.reaches[0], out[region].shape, strict=True)
         )
-        step.compute([x[needed].copy()], out[region], region)
+        step.compute([cropped[needed].copy()], out[region], region)
     assert_same_bits(out, poolcli.pool(x, method, filter=filter, **options))
 
 
