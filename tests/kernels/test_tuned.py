@@ -78,6 +78,18 @@ def test_batches_of_tiny_windows_with_and_without_gaps(method, dtype):
         check_forward(case, method, {}, 1000)
 
 
+@pytest.mark.parametrize(("dtype", "depth"), [("u1", 1), ("i1", 2)])
+@pytest.mark.slow
+def test_bytes_are_halved_in_one_loop_unless_a_window_is_cut(dtype, depth):
+    for width, count_pad in itertools.product((126, 128, 202, 203), (False, True)):
+        shape, kernel, padding = (2, 5, width), (depth, 2, 2), [(0, 0), (0, 1), (0, width % 2)]
+        windows = [oracle.sliding(shape[at], kernel[at], kernel[at], 1, padding[at]) for at in range(3)]
+        options = {"kernel": kernel, "stride": kernel, "padding": padding}
+        with tuned_kernels():
+            case = Case(voxels(shape, dtype, width, "mixed"), options, windows)
+            check_forward(case, "avg", {"count_pad": count_pad}, 1000)
+
+
 @pytest.mark.parametrize(("method", "dtype", "seed"), draws(GRADIENTS, 5))
 @pytest.mark.slow
 def test_gradients(method, dtype, seed):

@@ -13,7 +13,7 @@ from numba import types
 
 from poolcli.kernels.cpu.jit.monoids import Monoid, monoid, unchanged
 from poolcli.kernels.cpu.jit.rows import leading_arguments, list_prefetches, list_rows, prefetcher
-from poolcli.kernels.cpu.jit.tools import Built, Helper, Pointer, copy, helper, restrict, shifted
+from poolcli.kernels.cpu.jit.tools import Built, Helper, Pointer, byte_pair, copy, helper, restrict, shifted
 from poolcli.kernels.cpu.jit.voxels import reading, storage
 from poolcli.kernels.cpu.specs import LONGEST_DIRECT_WINDOW, SPLIT_TAPS, FoldSpec, Line
 
@@ -100,6 +100,36 @@ def _finisher(rule: Monoid, spec: FoldSpec) -> Helper:
     return finish_line
 
 
+def _halver(rule: Monoid, spec: FoldSpec) -> Helper | None:
+    """All three steps in one loop, for full windows of bytes two wide, whose buffers would cost more than memory."""
+    lift, merge, finish_full, group, chunk = rule.lift, rule.merge, rule.finish_full, spec.group, _chunk(spec)
+    is_plain = spec.line == Line(2, 2, 1, 1) and spec.source_step == spec.target_step == 1
+    is_whole_job = spec.result and not spec.takes_states and 2 * group == 2**spec.shift
+    if not (is_plain and is_whole_job and finish_full and spec.reduction.source_bytes(False) == 1):
+        return None
+    prefetch_run, outputs, identity = prefetcher(1), chunk // 2, rule.identity
+
+    @helper
+    def halve(
+        target: Pointer, source: Pointer, offsets: Pointer, turns: int, count: int, settings: Any
+    ) -> None:
+        """`count` is a chunk's outputs or more. The last chunk overlaps the one before it."""
+        restrict()
+        for number in range((count + outputs - 1) // outputs):
+            for row in range(group):
+                prefetch_run(shifted(source, offsets[group + row] + number * chunk * turns), chunk)
+            start = min(number * outputs, count - outputs)
+            out, voxels = shifted(target, start), shifted(source, 2 * start)
+            for at in range(outputs):
+                state = identity
+                for row in range(group):
+                    one, other = byte_pair(shifted(voxels, offsets[row] + 2 * at))
+                    state = merge(state, merge(lift(one, settings), lift(other, settings)))
+                out[at] = finish_full(state)
+
+    return halve
+
+
 def build(spec: FoldSpec) -> Built:
     read = reading(spec.reduction.reader)
     rule = monoid(spec.reduction, read, spec.result, spec.shift)
@@ -110,6 +140,8 @@ def build(spec: FoldSpec) -> Built:
     kernel, stride, _, channels = spec.line
     extent, group, chunk = spec.line.extent, np.int64(spec.group), np.int64(_chunk(spec))
     source_step, target_step = spec.source_step * channels, spec.target_step * channels
+    halve = _halver(rule, spec)
+    halves = halve is not None
     pools_line = (kernel, stride) != (1, 1)
     weighs_edges = not keeps_states and (spec.reduction.kind == "mean")
 
@@ -130,6 +162,12 @@ def build(spec: FoldSpec) -> Built:
                     begin = first * stride - head.low
                     span = (count - 1) * stride + extent
                     before, inside = max(-begin, 0), min(span, head.length - begin)
+                    if halves:  # noqa: SIM102 (Numba prunes a branch only on a lone constant.)
+                        if row_count == weight == group and inside - before == span >= chunk:
+                            voxels = shifted(source, rows[row].first + begin)
+                            halve(shifted(target, start + first), voxels, offsets, turns, count, settings)  # type: ignore[misc]
+                            first += count
+                            continue
                     for at in range(before * channels):
                         line[at] = identity
                     for at in range(inside * channels, span * channels):

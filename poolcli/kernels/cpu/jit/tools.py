@@ -68,6 +68,18 @@ def byte_swapped(context: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def byte_pair(context: Any, pointer: Any) -> Any:
+    """Two neighbouring bytes, in either order. Loaded as one word, vectors part them with no shuffle."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = builder.load(builder.bitcast(arguments[0], ir.IntType(16).as_pointer()), align=1)
+        halves = [builder.trunc(each, ir.IntType(8)) for each in (word, builder.lshr(word, word.type(8)))]
+        return context.make_tuple(builder, signature.return_type, halves)
+
+    return types.UniTuple(pointer.dtype, 2)(pointer), generate
+
+
+@intrinsic
 def lowest_bit(context: Any, bits: Any) -> Any:
     """The place of the lowest bit that is set."""
 
