@@ -87,8 +87,8 @@ def _add(
     poolcli.add_command(
         ListCommand(
             name,
+            lambda: [*(_flag(*each) for each in options.items()), argument],
             callback=functools.partial(_act, command, method=method.name if method else None),
-            params=[*(_flag(*each) for each in options.items()), argument],
             help=summary,
             short_help=summary,
             epilog=_examples(*(f"poolcli {name} {example}" for example in examples)),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -30,6 +32,17 @@ class SuggestingGroup(click.Group):
 
 
 class ListCommand(click.Command):
+    """Its parameters are made when they are needed: those of all commands would slow every start."""
+
+    def __init__(self, name: str, make_params: Callable[[], list[click.Parameter]], **settings: Any) -> None:
+        super().__init__(name, **settings)
+        self._make_params = make_params
+        del self.params
+
+    @functools.cached_property
+    def params(self) -> list[click.Parameter]:  # type: ignore[override]
+        return self._make_params()
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [
             param for param in self.get_params(ctx) if isinstance(param, click.Option) and not param.is_flag

@@ -46,8 +46,8 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()
     """Doubts about how the file was read. Metadata that was seen and not used goes in `Volume.entries`."""
 
-    def watched_files(self) -> Iterator[Path]:
-        """Each file whose change would change what is read."""
+    def watched_files(self, region: Region = ()) -> Iterator[Path | str]:
+        """Each file whose change would change what is read: of the region, if one is given."""
         return (path for path in self.files if not path.is_dir())
 
     def stored_regions(self) -> Iterator[Region] | None:

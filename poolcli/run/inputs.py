@@ -11,22 +11,23 @@ from typing import Self
 from poolcli.errors import InputError, reading
 from poolcli.formats import registry
 from poolcli.formats.choice import SeveralArrays
+from poolcli.model.volume import Region
 from poolcli.options import Options
 from poolcli.plan.plan import Input
 from poolcli.storage.location import Location, stamp
 
 
 class OpenInput:
-    def __init__(self, location: Location, *, follow_links: bool, watched: bool = False) -> None:
+    def __init__(self, location: Location, *, follow_links: bool) -> None:
         entry, self.source = registry.open_input(location.path, location.pick, follow_links=follow_links)
         self.input = Input.of(location, entry, self.source)
-        self._is_watched, self.stamp = watched, 0
-        """Of its files as they were on opening, if it is `watched`. For a store that takes a stat a chunk."""
-        try:
-            self.stamp = self._stamp() if watched else 0
-        except BaseException:
-            self.source.close()
-            raise
+        self._watched: Region | None = None
+        self.stamp = 0
+
+    def watch(self, region: Region | None = None) -> None:
+        """Note the state of the files that hold the region. For a store that takes a stat a chunk."""
+        self._watched = region or ()
+        self.stamp = self._stamp()
 
     @classmethod
     def each(cls, names: Sequence[str], options: Options) -> Iterator[Self]:
@@ -34,16 +35,14 @@ class OpenInput:
         for number, spelled in enumerate(names):
             # --dataset is for X. DZDY names its own array, if it needs to.
             location = registry.locate(spelled, None if number else options.pick)
-            yield cls(
-                location, follow_links=options.follow_links, watched=options.resume or not options.explain
-            )
+            yield cls(location, follow_links=options.follow_links)
         if options.like is not None:
             yield cls._like(options.like, options)
 
     @classmethod
     def _like(cls, spelled: str, options: Options) -> Self:
         try:
-            return cls(registry.locate(spelled), follow_links=options.follow_links, watched=options.resume)
+            return cls(registry.locate(spelled), follow_links=options.follow_links)
         except SeveralArrays as error:
             problem = re.sub(
                 r"--(dataset|series) ", lambda _: f"--like {shlex.quote(spelled)}:", error.problem
@@ -56,10 +55,10 @@ class OpenInput:
 
     def _stamp(self) -> int:
         with reading(self.input.path):
-            return stamp(self.source.watched_files())
+            return stamp(self.source.watched_files(self._watched or ()))
 
     def check_unchanged(self) -> None:
-        if self._is_watched and self._stamp() != self.stamp:
+        if self._watched is not None and self._stamp() != self.stamp:
             raise InputError(
                 self.input.path, "it changed while it was being read. Run again once nothing writes to it."
             )

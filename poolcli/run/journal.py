@@ -158,7 +158,7 @@ def _from_version_1(
         )
         # A chunk that was removed shows only in its folder's time.
         and all(
-            change_time(path, path.stat()) <= written_ns
+            change_time(path, os.stat(path)) <= written_ns
             for path in itertools.chain(
                 watched, (Path(each) for store in stores for each, _, _ in os.walk(store))
             )

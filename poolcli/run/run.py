@@ -14,6 +14,7 @@ import numpy as np
 from poolcli.errors import DataError, TooLittleMemory, UsageError
 from poolcli.model.volume import Volume
 from poolcli.options import Options
+from poolcli.plan.axes import resolve_axes
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Destination, Input, Plan
 from poolcli.plan.planner import make_plan
@@ -47,6 +48,7 @@ def run(
     with contextlib.ExitStack() as stack, _naming(" and ".join(sources)):
         opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
         inputs = [each.input for each in opened[: len(sources)]]
+        _watch(opened, len(sources), options)
         options = _completed(options, inputs[0], opened[-1].input)
 
         saved = None if options.explain else read_saved(destination, options, opened)
@@ -86,6 +88,15 @@ def explain_shape(options: Options, shape: Sequence[int], output: str | None) ->
     with _naming(f"shape {' x '.join(map(str, shape))}"):
         plan = make_plan(_completed(options, given, given), [given], destination, make_budget(options))
     return make_report(plan, "planned")
+
+
+def _watch(opened: Sequence[OpenInput], named: int, options: Options) -> None:
+    """Only a journal needs to know of a dry run's inputs, or of the file of --like."""
+    if options.resume or not options.explain:
+        first, *others = opened[: None if options.resume else named]
+        first.watch(resolve_axes(first.input.volume, options).region if options.region else None)
+        for each in others:
+            each.watch()
 
 
 def _completed(options: Options, given: Input, last: Input) -> Options:

@@ -63,7 +63,7 @@ if sys.platform == "win32":
     _READ_ATTRIBUTES, _SHARE_ALL, _OPEN_EXISTING, _FOLDERS_TOO, _BASIC_INFO = 0x80, 7, 3, 0x2000000, 0
     _TICKS_BEFORE_1970 = 116_444_736 * 10**9
 
-    def change_time(path: Path, status: os.stat_result) -> int:
+    def change_time(path: Path | str, status: os.stat_result) -> int:
         """When a file or its attributes last changed, in nanoseconds. Here, st_ctime is when it was made."""
         opened = _kernel32.CreateFileW(
             str(path), _READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, _FOLDERS_TOO, None
@@ -100,7 +100,7 @@ else:
         """Whether only this user and the administrator can write a file or folder."""
         return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
-    def change_time(path: Path, status: os.stat_result) -> int:
+    def change_time(path: Path | str, status: os.stat_result) -> int:
         """When a file or its attributes last changed, in nanoseconds."""
         return status.st_ctime_ns
 

@@ -62,12 +62,12 @@ def is_empty_folder(path: Path) -> bool:
         return next(entries, None) is None
 
 
-def stamp(files: Iterable[Path]) -> int:
+def stamp(files: Iterable[Path | str]) -> int:
     """A number that changes when one of the files is written, replaced, added or removed, in whatever order."""
     total = 0
     for path in files:
         try:
-            status = path.stat()
+            status = os.stat(path)
         except FileNotFoundError:
             continue
         # Only the change time shows a file that was replaced by `cp -p` or rsync.

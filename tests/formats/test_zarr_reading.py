@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numcodecs
 import numpy as np
@@ -310,7 +311,7 @@ def test_other_spellings_of_the_same_array(tmp_path, options, changes):
     source, values = read(tmp_path / "a.zarr")
     np.testing.assert_array_equal(values, VALUES)
     files = {path for path in (tmp_path / "a.zarr").rglob("*") if path.is_file()}
-    assert set(source.watched_files()) == files
+    assert set(map(Path, source.watched_files())) == files
 
 
 @pytest.mark.parametrize("dtype", ["?", "c8"])

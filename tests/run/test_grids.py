@@ -1,8 +1,10 @@
 """Any grid, on files: where the voxels lie, --like, regions, and the commands that build on them."""
 
+import contextlib
 import itertools
 import json
 import os
+from pathlib import Path
 
 import h5py
 import nibabel
@@ -16,6 +18,7 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 import poolcli
+from poolcli.formats import registry
 from poolcli.formats.zarr.arrays import ZarrSource
 from tests.command import invoke, report
 
@@ -99,7 +102,7 @@ def test_a_volume_of_its_own_coordinates_still_is_one(affine, suffix, flags):
     assert abs((values - ramp(values.shape, placed))[inner].mean()) < 0.25
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("flips", [(1, 1, 1), (-1, 1, 1), (1, -1, -1)])
 @pytest.mark.parametrize("name", ["in.nii", "in.nii.gz"])
 def test_like_follows_flips_and_swaps(order, flips, name):
@@ -234,15 +237,18 @@ def test_a_region_reads_only_its_chunks(monkeypatch):
     zarr.create_array("in.zarr", data=values, chunks=(8, 8, 8), dimension_names=list("zyx"))
     read, seen = ZarrSource.read, np.zeros(values.shape, bool)
 
-    def watched(self, region, out):
+    def noting(self, region, out):
         seen[region] = True
         read(self, region, out)
 
-    monkeypatch.setattr(ZarrSource, "read", watched)
+    monkeypatch.setattr(ZarrSource, "read", noting)
     invoke("convert", "--region", "z=9:15,x=20:", "in.zarr", "out.npy")
     np.testing.assert_array_equal(np.load("out.npy"), values[9:15, :, 20:])
     seen[8:16, :, 16:] = False
     assert not seen.any()
+    with contextlib.closing(registry.open_input(Path("in.zarr"))[1]) as source:
+        watched = {Path(each).as_posix() for each in source.watched_files(np.s_[9:15, 0:32, 20:32])}
+    assert watched == {"in.zarr/zarr.json", *(f"in.zarr/c/1/{y}/{x}" for y in range(4) for x in (2, 3))}
 
 
 def test_convert_changes_nothing_that_it_is_not_asked_to():

@@ -345,10 +345,15 @@ class ZarrSource(Source):
         clipped = tuple(map(min, self._chunks, volume.storage_shape))
         self.access = coding_access(clipped, chunking, volume.dtype.itemsize)
 
-    def watched_files(self) -> Iterator[Path]:
+    def watched_files(self, region: Region = ()) -> Iterator[Path | str]:
         metadata = (folder / name for folder in self.metadata_folders for name in METADATA_FILES[:-1])
         yield from filter(Path.is_file, metadata)
-        yield from (path for path, indices in array_files(self._path, self.volume.ndim) if indices)
+        spans = (span for _, span in sorted(zip(self.volume.order, region, strict=False)))
+        within = [
+            range(span.start // size, -(-span.stop // size))
+            for span, size in zip(spans, self._per_file, strict=False)
+        ]
+        yield from (path for path, indices in array_files(self._path, self.volume.ndim, within) if indices)
 
     def stored_regions(self) -> Iterator[Region]:
         for _, indices in array_files(self._path, self.volume.ndim):

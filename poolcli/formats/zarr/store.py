@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -207,23 +207,34 @@ def _groups_above(path: Path) -> Iterator[Node]:
                 yield group
 
 
-def array_files(folder: Path, ndim: int, key: str = "") -> Iterator[tuple[Path, Shape | None]]:
-    """Everything in an array's folder but its metadata, each chunk with its indices. `key` is the way so far."""
+def array_files(
+    folder: Path | str, ndim: int, within: Sequence[range] = (), key: str = ""
+) -> Iterator[tuple[str, Shape | None]]:
+    """Everything in an array's folder but its metadata, each chunk with its indices. `key` is the way so far.
+
+    Chunks whose indices are not `within` are left out. Names are text, since a Path costs more than its stat.
+    """
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
             if name in _FILE_BROWSER_FILES or (not key and name in METADATA_FILES):
                 continue
-            indices = re.split("[./]", key + name)
+            indices = (key + name).replace(".", "/").split("/")
             if indices[0] == "c":
                 del indices[0]
             is_key = all(map(str.isdecimal, indices))
+            if (
+                is_key
+                and within
+                and any(int(at) not in span for at, span in zip(indices, within, strict=False))
+            ):
+                continue
             if is_key and len(indices) < ndim and entry.is_dir():
-                yield from array_files(folder / name, ndim, f"{key}{name}/")
+                yield from array_files(entry.path, ndim, within, f"{key}{name}/")
             elif is_key and len(indices) == ndim and not entry.is_dir():
-                yield folder / name, tuple(map(int, indices))
+                yield entry.path, tuple(map(int, indices))
             elif not name.endswith(TEMPORARY_SUFFIX):
-                yield folder / name, None
+                yield entry.path, None
 
 
 def check_replaceable(path: Path, layout: Layout) -> None:
@@ -250,7 +261,7 @@ def _obstacles(root: Node) -> Iterator[str]:
     for folder in folders:
         node = read_node(folder)
         if node and node.array and folder in arrays:
-            others = (path for path, indices in array_files(folder, len(node.shape)) if indices is None)
+            others = (Path(path) for path, indices in array_files(folder, len(node.shape)) if indices is None)
         else:
             attributes = node.attributes if node else {}
             yield from (f"a {kind}" for kind in ("plate", "well") if as_object(attributes.get(kind)))
