@@ -56,6 +56,10 @@ def _all_agree(outputs: Mapping[str, Path]) -> None:
         )
 
 
+def _all_equal(outputs: Mapping[str, Path]) -> None:
+    np.testing.assert_array_equal(*map(_load, outputs.values()))
+
+
 def _contest(
     folder: Path,
     suffix: str,
@@ -253,7 +257,8 @@ def labels(folder: Path) -> dict[str, Table]:
             ]
             for name, code in ((OURS, _COUNTED), ("uncounted", _UNCOUNTED))
         }
-        counted, uncounted = (usage.seconds for usage in _contest(folder, ".npy", commands).values())
+        usages = _contest(folder, ".npy", commands, check=_all_equal)
+        counted, uncounted = (usage.seconds for usage in usages.values())
         table.rows.append([label, f"{counted:.2f} s", f"{uncounted:.2f} s", f"{counted / uncounted:.2f}"])
     return {"labels": table}
 
