@@ -26,7 +26,6 @@ from poolcli.run.run import explain_shape, run
 def act(command: Command, method: str | None, paths: Sequence[str], given: dict[str, Any]) -> None:
     if not gc.isenabled():  # It was off for the imports, which make many objects and no garbage.
         gc.freeze()
-        gc.set_threshold(100_000)  # A format's library and Numba are still to come.
         gc.enable()
     printer = Printer(as_json=bool(given.get("json")), quiet=bool(given.get("quiet")))
     if given.get("verbose"):
