@@ -18,7 +18,7 @@ from tests import oracle
 from tests.kernels.guarded import assert_same_bits, in_blocks, tuned_kernels
 from tests.planning import parsed
 
-pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")]
 
 STEPS = [Fraction(text) for text in ("1", "2", "3", "0.4", "0.5", "1.25", "1.5", "2.27", "4.75", "11")]
 
@@ -111,7 +111,6 @@ def test_small_cases(values, method, options, result):
     assert poolcli.pool(np.array(values), method, **options).tolist() == result
 
 
-@pytest.mark.slow
 @settings(max_examples=settings().max_examples * 2)
 @given(
     grid=grids(),
@@ -143,7 +142,6 @@ def test_lanczos_divides_by_the_weights_that_are_left():
     assert_within_bound(poolcli.pool(x, "avg", size=(5, 9), filter="lanczos", nan="omit"), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["u1", "i1", ">u2", "u4", "i4", "f2", ">f4"])
 def test_the_other_types(dtype):
     x = noise((5, 6, 37), dtype, 0)
@@ -154,7 +152,6 @@ def test_the_other_types(dtype):
     )
 
 
-@pytest.mark.slow
 @settings(max_examples=settings().max_examples * 2)
 @given(
     grid=grids(),
@@ -178,7 +175,6 @@ def test_the_methods_that_do_not_weigh_and_the_mode(grid, dtype, method, rule, s
     oracle.assert_matches(result, oracle.resample(x, weights, method, fill=5, **rule))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("taps", range(1, 11))
 def test_any_number_of_rows_in_a_window_and_any_length_of_line(taps):
     for length in (15, 16, 17, 32, 45):
@@ -189,7 +185,6 @@ def test_any_number_of_rows_in_a_window_and_any_length_of_line(taps):
         assert_within_bound(poolcli.pool(x, "avg", size=size), expected)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [(3, 9, 17), (3, 2, 17), (3, 21, 17), (7, 9, 17), (2, 9, 50)])
 def test_the_sums_that_large_volumes_get(size):
     x = noise((3, 21, 37), "f4", 0)
@@ -200,7 +195,6 @@ def test_the_sums_that_large_volumes_get(size):
     assert_within_bound(result, oracle.resample(x, by_size(x.shape, size, "avg"), "avg"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "rule"), [("u2", {}), ("u2", {"ignore": 1}), ("f4", {}), (">f4", {"ties": "smallest"})]
 )
@@ -248,7 +242,6 @@ def test_whole_voxels_run_on_the_kernels_of_a_factor(method):
     assert by_voxel_size.operation == plan_pooling(volume, parsed(method, factor=2)).operation
 
 
-@pytest.mark.slow
 @given(
     grid=grids(most_voxels=3000),
     dtype=st.sampled_from(["f4", "f8"]),
@@ -271,7 +264,6 @@ def test_any_blocks_give_the_same_bits(grid, dtype, method, tile):
     assert_same_bits(out, poolcli.pool(x, method, filter=filter, **options))
 
 
-@pytest.mark.slow
 @given(
     grid=grids(),
     method=st.sampled_from([("avg", None), ("sum", None), ("nearest", None), ("avg", "gaussian")]),

@@ -22,7 +22,7 @@ from poolcli.formats import registry
 from poolcli.formats.zarr.arrays import ZarrSource
 from tests.command import invoke, report
 
-pytestmark = pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::poolcli.PoolWarning")]
 
 RANDOM = np.random.default_rng(12)
 SHAPE = (23, 30, 14)

@@ -24,6 +24,8 @@ from tests import oracle
 from tests.command import invoke, report, skip_if_tensorstore_cannot_raise
 from tests.readers import snapshot
 
+pytestmark = pytest.mark.slow
+
 VALUES = np.random.default_rng(6).integers(1, 60000, (45, 124, 130), "u2")
 SMALL_BLOCKS = ["--memory", "200K", "--chunks", "8,16,16"]
 POOL = ["avg", "--factor", 2, *SMALL_BLOCKS]
@@ -34,8 +36,6 @@ DOOMED = """
 import itertools, os, sys
 from poolcli.__main__ import main
 from poolcli.run.journal import DiskJournal
-
-pytestmark = pytest.mark.slow
 calls, last, write = itertools.count(), int(sys.argv.pop(1)), DiskJournal._write
 def doomed(self, line):
     return os._exit(9) if line[0].isdigit() and next(calls) == last else write(self, line)
