@@ -12,6 +12,8 @@ import pytest
 
 from tests.command import EXECUTABLE, invoke, report, spawn, windows_only
 
+pytestmark = pytest.mark.slow
+
 VALUES = np.arange(4 * 6 * 8, dtype="u2").reshape(4, 6, 8)
 HALVE = ("max", "--factor", "2")
 SUFFIXES = [
@@ -34,8 +36,6 @@ PRESSING = """
 import ctypes, sys, time
 from poolcli.__main__ import main
 from poolcli.formats import raw
-
-pytestmark = pytest.mark.slow
 kernel32 = ctypes.windll.kernel32
 kernel32.SetConsoleCtrlHandler(None, False)  # A parent may have switched Ctrl-C off.
 def pressing(*arguments):
