@@ -36,6 +36,10 @@ class TooLittleMemory(ResourceError):
     """Even the smallest step needs more than --memory allows."""
 
 
+class SchedulerError(ResourceError):
+    """The scheduler cannot be reached, or has no workers, so no other run could use it either."""
+
+
 class FileError(PoolError):
     """A file cannot be used. The message starts with its name."""
 

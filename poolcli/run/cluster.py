@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from poolcli._version import __version__
-from poolcli.errors import PoolError, ResourceError, missing_extra, one_line
+from poolcli.errors import PoolError, ResourceError, SchedulerError, missing_extra, one_line
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Input, Stage
 from poolcli.run import worker
@@ -64,14 +64,14 @@ class Cluster:
         self.address = address
         target = self._address_in_file() if os.path.isfile(address) else address
         if ":" not in target:
-            raise self.error("it is neither a scheduler file nor an address such as tcp://host:8786.")
+            raise self.unusable("it is neither a scheduler file nor an address such as tcp://host:8786.")
         with contextlib.ExitStack() as stack:
             stack.enter_context(_silenced())
             try:
                 with warnings.catch_warnings(action="ignore"):
                     self.client = distributed.Client(target, set_as_default=False, timeout=_CONNECT_SECONDS)
             except Exception as error:
-                raise self.error(
+                raise self.unusable(
                     f"it cannot be reached ({_cause(error)}). Check that `dask scheduler` runs there."
                 ) from error
             stack.callback(self._disconnect)
@@ -93,7 +93,7 @@ class Cluster:
             raise
         except BaseException as error:
             if self.client.status != "running":
-                raise self.error(
+                raise self.unusable(
                     "the connection was lost. Check that `dask scheduler` still runs."
                 ) from error
             raise self.error(f"the run failed there ({_cause(error)}). See the workers' logs.") from error
@@ -101,12 +101,15 @@ class Cluster:
     def error(self, problem: str) -> ResourceError:
         return ResourceError(f"scheduler {self.address}: {problem}")
 
+    def unusable(self, problem: str) -> SchedulerError:
+        return SchedulerError(f"scheduler {self.address}: {problem}")
+
     def check_workers(self) -> None:
         with self.reporting():
             try:
                 self.client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
             except TimeoutError:
-                raise self.error(
+                raise self.unusable(
                     "it has no workers. Start some with `dask worker`, or wait for their jobs."
                 ) from None
             versions = self.client.run(eval, _VERSION_PROBE, {}, on_error="return")
@@ -203,7 +206,7 @@ class ClusterSupplier:
             self._counted_at, self._window = now, max(min(2 * threads, self._most), 1)
             self._staffed_at = now if threads or self._staffed_at < 0 else self._staffed_at
             if now - self._staffed_at > _NO_WORKER_SECONDS:
-                raise self._cluster.error("all its workers have left. Start more, and run again.")
+                raise self._cluster.unusable("all its workers have left. Start more, and run again.")
 
     def claim(self, buffers: Buffers) -> Claim | None:
         with self._cluster.reporting():
