@@ -336,8 +336,11 @@ class Options:
         "Files", "Chunk or tile shape of an HDF5, Zarr or TIFF output.", last_caller="files"
     )
     shards: PerAxis[int] | None = _counts("Files", "Shard shape of a Zarr output.", last_caller="files")
-    ngff: str = _option(
-        "Files", "OME-Zarr version. Default: 0.5.", choices=("0.5", "0.4"), default="0.5", last_caller="files"
+    ngff: str | None = _option(
+        "Files",
+        "OME-Zarr version. Default: the input's, else 0.5.",
+        choices=("0.5", "0.4"),
+        last_caller="files",
     )
 
     out_dir: str | None = _setting(

@@ -86,8 +86,8 @@ def _resampled(given: _Side, title: str, pooled: Volume) -> _Side:
 
 def _reopen(plan: Plan) -> Source:
     output = plan.outputs[-1]
-    if output.format.holds_levels:
-        return output.format.store.open_level(output.layout, output.path)
+    if output.is_shared:
+        return output.format.pyramid.open_level(output.layout, output.path)
     return registry.open_input(output.path)[1]
 
 

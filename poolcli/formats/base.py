@@ -89,7 +89,7 @@ class Target:
     chunks: tuple[int | None, ...] | None = None
     """The user's chunk length for each shown axis of the volume given to `plan_output`; None: free."""
     shards: tuple[int | None, ...] | None = None
-    ngff: str = "0.5"
+    ngff: str | None = None
 
 
 @dataclass(frozen=True)
@@ -159,17 +159,25 @@ class FormatModule(Protocol):
         """Start the output at `path`: the final name, but in a private folder that it may fill."""
 
 
-class StoreModule(FormatModule, Protocol):
-    """A format of separate chunks and levels. Many processes may write it, and a later run may carry on."""
+class PyramidModule(FormatModule, Protocol):
+    """A format that holds levels.
+
+    The sinks of several levels may be open at once. Their `store` calls take turns, they are finished from
+    the finest to the coarsest, and the last `finish` completes the output.
+    """
 
     def plan_levels(self, volumes: Sequence[Volume], target: Target, method: str) -> list[Layout]:
         """Like `plan_output`, for each level of a pyramid, finest first."""
 
+    def open_level(self, layout: Layout, path: Path) -> Source:
+        """Read a finished level back, whether or not the later ones are."""
+
+
+class StoreModule(PyramidModule, Protocol):
+    """A format of separate chunks. Many processes may write it, and a later run may carry on."""
+
     def join_sink(self, layout: Layout, path: Path) -> Sink:
         """A further writer to what `create_sink` made."""
-
-    def open_level(self, layout: Layout, path: Path) -> Source:
-        """Read a level back, whether or not the store is finished."""
 
     def stored_bytes(self, layout: Layout, path: Path, region: Region) -> int:
         """The size of the chunks that hold `region`, by which a resumed run tells that some are gone."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import cast
 
 from poolcli.errors import InputError, UsageError, missing_extra, reading
-from poolcli.formats.base import ArrayEntry, FormatModule, Source, StoreModule
+from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StoreModule
 from poolcli.formats.fitting import RGB
 from poolcli.formats.streams import open_content
 from poolcli.model.metadata import Entry
@@ -41,10 +41,12 @@ class Format:
     """The option that chooses among several arrays in one file."""
     names_output: bool = False
     """An output's array has a name, which is the input's if that has one."""
-    holds_levels: bool = False
-    """It can hold a pyramid. This and the next need a StoreModule."""
+    pyramid_suffixes: tuple[str, ...] = ()
+    """The names under which it holds a pyramid, the usual one first. It needs a PyramidModule."""
+    level_axes: str = ""
+    """The axes that its levels shrink, all by the same factor; empty if they may shrink any."""
     shares_writing: bool = False
-    """Many processes may write it at once, and a later run may carry on."""
+    """Many processes may write it at once, and a later run may carry on. It needs a StoreModule."""
     keeps_scaling: bool = False
     """An output of the input's format may keep its stored type and scaling."""
     needs_every_size: bool = False
@@ -67,8 +69,13 @@ class Format:
             raise missing_extra(f"The {self.name} format", self.extra) from error
 
     @property
+    def pyramid(self) -> PyramidModule:
+        assert self.pyramid_suffixes
+        return cast(PyramidModule, self.module)
+
+    @property
     def store(self) -> StoreModule:
-        assert self.holds_levels or self.shares_writing
+        assert self.shares_writing
         return cast(StoreModule, self.module)
 
 
@@ -81,6 +88,8 @@ FORMATS = (
         (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".ome.btf", ".tf8", ".lsm", ".svs"),
         tuple((0, start) for start in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
         picked_by="series",
+        pyramid_suffixes=(".ome.tif", ".ome.tiff", ".ome.btf"),
+        level_axes="yx",
         keeps_scaling=True,
     ),
     Format(
@@ -147,7 +156,7 @@ FORMATS = (
         (".zarr", ".ome.zarr"),
         picked_by="dataset",
         markers=("zarr.json", ".zarray", ".zgroup"),
-        holds_levels=True,
+        pyramid_suffixes=(".ome.zarr", ".zarr"),
         shares_writing=True,
         needs_every_size=True,
         extra="zarr",

@@ -95,18 +95,19 @@ class Destination(NamedTuple):
     @classmethod
     def parse(cls, spelled: str, options: Options) -> Destination:
         """Also refuses a name that does not suit the options."""
-        location, entry, _ = destination = cls.split(spelled)
+        location, entry, suffix = destination = cls.split(spelled)
         if location.pick and not entry.names_output:
             raise UsageError(f"{spelled}: an output in the {entry.name} format takes no dataset name.")
         if location.path.name in ("", ".."):
             raise UsageError(f"{spelled}: give the output a name of its own.")
-        if (options.command == "pyramid" and not entry.holds_levels) or (
-            options.resume and not entry.shares_writing
-        ):
-            asked = "--resume" if options.resume else "pyramid"
+        if options.resume and not entry.shares_writing:
             raise UsageError(
-                f"{asked} needs an output whose name ends in {registry.PYRAMID_SUFFIX}, not {spelled!r}."
+                f"--resume needs an output whose name ends in {registry.PYRAMID_SUFFIX}, not {spelled!r}."
             )
+        if options.command == "pyramid" and suffix not in entry.pyramid_suffixes:
+            formats = [entry] if entry.pyramid_suffixes else reversed(registry.FORMATS)
+            endings = " or ".join(each.pyramid_suffixes[0] for each in formats if each.pyramid_suffixes)
+            raise UsageError(f"pyramid needs an output whose name ends in {endings}, not {spelled!r}.")
         return destination
 
     @property
@@ -116,7 +117,7 @@ class Destination(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Output:
-    """The output, or one level of it, in a transaction's folder. Only a shared one is joined or read back."""
+    """The output, or one level of it, in a transaction's folder. Only a shared one is joined."""
 
     path: Path
     format: registry.Format
@@ -134,7 +135,7 @@ class Output:
         return folder / PENDING / self.path.name
 
     def open(self, folder: Path) -> Source:
-        return self.format.store.open_level(self.layout, self.pending(folder))
+        return self.format.pyramid.open_level(self.layout, self.pending(folder))
 
     def create(self, folder: Path) -> Sink:
         """A shared output keeps the chunks that it has."""

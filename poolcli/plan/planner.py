@@ -65,10 +65,10 @@ def _pyramid(options: Options, inputs: Sequence[Input], destination: Destination
     kept = [axis for axis in layout.volume.to_storage(layout.moved_from) if axis is not None]
     order = (*(axis for axis in range(base.output.ndim) if axis not in kept), *kept)
     stored = replace(base.output, order=order, dtype=layout.volume.dtype)
-    levels = [base, *plan_coarser(stored, base.pooled, options)]
+    levels = [base, *plan_coarser(stored, base.pooled, options, destination.format.level_axes)]
     assert options.method
     target = _target(base.output, options, inputs[0], destination)
-    return levels, destination.format.store.plan_levels(
+    return levels, destination.format.pyramid.plan_levels(
         [each.output for each in levels], target, options.method.name
     )
 

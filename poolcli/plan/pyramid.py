@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from poolcli.errors import DataError
+from poolcli.formats.registry import PYRAMID_SUFFIX
 from poolcli.model.arguments import PerAxis
 from poolcli.model.volume import Volume
 from poolcli.options import Options
@@ -31,9 +33,13 @@ def plan_base(volume: Volume, options: Options) -> Level:
     return replace(level, output=replace(output, labels=output.labels or is_label_image))
 
 
-def plan_coarser(base: Volume, pooled: tuple[int, ...], options: Options) -> list[Level]:
-    """Levels 1 and on. `base` is level 0 as stored."""
+def plan_coarser(
+    base: Volume, pooled: tuple[int, ...], options: Options, level_axes: str = ""
+) -> list[Level]:
+    """Levels 1 and on. `base` is level 0 as stored, and `level_axes` are those of the output's format."""
     given = values_by_axis(options.factor, base, pooled)
+    if level_axes:
+        given = _one_factor(base, given, options.factor, level_axes)
     candidates = [axis for axis, factor in given.items() if factor > 1] if given else pooled
     options = replace(
         options, axes=None, channel_axis=None, dims=None, spacing=None, unit=None, dtype=None, region=None
@@ -58,6 +64,22 @@ def plan_coarser(base: Volume, pooled: tuple[int, ...], options: Options) -> lis
         levels.append(plan_pooling(volume, replace(options, factor=factor)))
         volume = levels[-1].output
     return levels
+
+
+def _one_factor(
+    base: Volume, given: Mapping[int, Any], factor: PerAxis[Any] | None, letters: str
+) -> dict[int, Any]:
+    """The factors for a format whose levels shrink just these axes, and all alike."""
+    axes = [axis for axis, letter in enumerate(base.axes) if letter in letters]
+    if factor is None or factor.is_single:
+        return dict.fromkeys(axes, factor.values[0] if factor else 2)
+    factors = {axis: given.get(axis, 1) for axis in axes}
+    if len(set(factors.values())) > 1 or any(given[axis] > 1 for axis in given.keys() - factors.keys()):
+        raise DataError(
+            f"the levels of this output shrink only {' and '.join(sorted(letters))}, and by the same factor. "
+            f"Give one number, as in --factor 2, or end the output's name in {PYRAMID_SUFFIX}."
+        )
+    return factors
 
 
 def _halvings(volume: Volume, axes: list[int]) -> dict[int, int]:

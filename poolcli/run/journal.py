@@ -41,7 +41,7 @@ _LINE = re.compile(
     rb"(\d{1,20} (\d{1,20}( \d{1,20})?|end|again|(in|out) (many|[<>|][biufV]\d{1,2} ([0-9a-f]{2})++))"
     rb"|flushed|boot [^\0\n]+|reveal \d{1,40})\n"
 )
-_VERSION_1_DEFAULTS = {"--padding": "valid", "--power": "2.0", "--ngff": "0.5", "--device": "cpu"}
+_VERSION_1_DEFAULTS = {"--padding": "valid", "--power": "2.0", "--device": "cpu"}
 _BUDGET_LEAST = {"memory": 1, "threads": 1, "allowance": 0, "on_cluster": 0, "spool_room": 0}
 
 
@@ -53,6 +53,7 @@ class Saved:
     budget: Budget
     """What the first run planned for. Another's threads or free disk would give other stages."""
     grids: list[Any]
+    options: Options
 
     def carried_on(self, plan: Plan, budget: Budget) -> Plan:
         """The plan with the first run's blocks, and as many of them at once as `budget` allows."""
@@ -107,6 +108,8 @@ def read_saved(
             raise ValueError
     except (ValueError, LookupError, TypeError, AttributeError):
         raise refusal("its journal is damaged") from None
+    if options.ngff is None and before.get("--ngff") == "0.5":
+        options = replace(options, ngff="0.5")  # Version 1's default, whatever the input's version.
     now = _fingerprint(options, opened)
     if changed := [flag for flag in before | now if before.get(flag) != now.get(flag)]:
         given = ", ".join(
@@ -116,7 +119,7 @@ def read_saved(
         raise refusal(f"it was begun with other options ({given})", "Give those again, or remove")
     if inputs != _inputs(opened):
         raise refusal("the input has changed or moved since it was begun, or has other permissions")
-    return Saved(version, budget, grids)
+    return Saved(version, budget, grids, options)
 
 
 def _fingerprint(options: Options, opened: Sequence[OpenInput]) -> dict[str, str]:

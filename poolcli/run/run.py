@@ -52,6 +52,7 @@ def run(
         options = _completed(options, inputs[0], opened[-1].input)
 
         saved = None if options.explain else read_saved(destination, options, opened)
+        options = saved.options if saved else options
         plan = make_plan(
             options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)
         )

@@ -22,7 +22,7 @@ from poolcli.formats.base import Target
 from poolcli.model.geometry import Geometry, IndexMap, Placement
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Volume, whole
-from tests.command import skip_if_tensorstore_cannot_raise
+from tests.command import invoke, report, skip_if_tensorstore_cannot_raise
 from tests.formats.harness import as_laid_out, describe, read, regions, write
 
 VALUES = np.random.default_rng(4).integers(1, 5000, (9, 10, 12), "u2")
@@ -272,7 +272,6 @@ def test_inherited_shards_stay_small_enough_to_stream(tmp_path):
         ({"shards": (4, 4, 6), "chunks": (4, 4, 4)}, "axis x.*multiple"),
         ({"chunks": (0, 4, 4)}, "1 or more"),
         ({"compress": "lzw"}, "lzw"),
-        ({"ngff": "0.3"}, "0.3"),
     ],
 )
 def test_impossible_options_are_refused(fields, cause):
@@ -408,3 +407,27 @@ def test_a_failed_write_raises_the_systems_error(tmp_path):
     with pytest.raises(OSError) as caught:
         sink.encode(whole(VALUES.shape), VALUES)
     assert caught.value.errno == errno.ENOTDIR or sys.platform == "win32"
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "written"),
+    [
+        ("0.4", [], "0.4"),
+        ("0.5", [], "0.5"),
+        ("0.4", ["--ngff", "0.5"], "0.5"),
+        ("0.5", ["--ngff", "0.4"], "0.4"),
+        ("0.4", ["--shards", 8], "0.5"),
+    ],
+)
+def test_an_output_has_the_inputs_version(tmp_path, given, options, written):
+    write(tmp_path, "a.zarr", VALUES, ZYX, ngff=given)
+    told = report("convert", *options, tmp_path / "a.zarr", tmp_path / "b.zarr")
+    attributes = zarr.open_group(tmp_path / "b.zarr").attrs
+    assert (attributes.get("ome") or attributes["multiscales"][0])["version"] == written
+    assert bool(told["warnings"]) == ("--shards" in options)
+
+
+def test_a_plain_array_of_zarr_2_has_no_version_to_keep(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", data=VALUES, zarr_format=2)
+    invoke("convert", tmp_path / "a.zarr", tmp_path / "b.zarr")
+    assert zarr.open_group(tmp_path / "b.zarr").attrs["ome"]["version"] == "0.5"

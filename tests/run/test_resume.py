@@ -403,6 +403,23 @@ def test_version_1_work_is_checked_and_finished_to_today_s_values(tmp_path):
         run.check([poolcli.pool(values, method, factor=2)])
 
 
+def test_version_1_work_on_ome_zarr_0_4_is_finished_as_0_5(tmp_path):
+    values = VALUES[:16, :8, :8].astype("u1")
+    run = Run(tmp_path, ["avg", "--factor", 2, "--chunks", "2,4,4", "--memory", "4M"])
+    np.save(run.source, values)
+    invoke("convert", "--ngff", "0.4", run.source, tmp_path / "in.zarr")
+    run.source = run.arguments[-2] = tmp_path / "in.zarr"
+    run.resume("--threads", 1, "--ngff", "0.5", fail_after=1)
+    head = json.loads(run.head.read_text()) | {"version": 1, "inputs": [[str(run.source.resolve())]]}
+    head["options"]["--memory"] = str(4 * 2**20)
+    run.head.write_text(json.dumps(head))
+    run.log.write_text("boot another\n0 0\nflushed\n", newline="")
+    run.resume("--threads", 1, fail_after=0)
+    assert report(*run.arguments, "--resume")["blocks_reused"] == 1
+    assert (run.output / "zarr.json").exists()
+    run.check([halved(values)])
+
+
 def test_version_1_work_on_a_tiff_that_is_now_turned_is_done_again(tmp_path):
     values = VALUES[:16, :8, :8].astype("u1")
     run = Run(tmp_path, ["avg", "--factor", 2, "--chunks", "2,4,4", "--memory", "400K"])

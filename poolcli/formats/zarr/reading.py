@@ -70,6 +70,7 @@ class ZarrHeader:
     name: str
     omero: Json
     label: Json
+    version: str = ""
 
 
 def open_source(path: Path, pick: str | None) -> Source:
@@ -105,7 +106,14 @@ def open_source(path: Path, pick: str | None) -> Source:
         labels=is_label_image(owner) if level else "image-label" in owner.attributes,
         entries=(*volume.entries, *label_entries(volume, label), *map(Entry, unused)),
         native=ZarrHeader(
-            chunking, codec, volume.axes, axes, name if isinstance(name, str) else "", omero, label
+            chunking,
+            codec,
+            volume.axes,
+            axes,
+            name if isinstance(name, str) else "",
+            omero,
+            label,
+            _version(level) if level and axes else "",
         ),
     )
 
@@ -121,6 +129,11 @@ def open_source(path: Path, pick: str | None) -> Source:
             "The image lists no axes as OME-Zarr 0.4 and 0.5 do, so its voxel size is unknown.",
         )
     return source
+
+
+def _version(level: Level) -> str:
+    """Version 0.4 need not state itself, and later ones do so outside the multiscale."""
+    return str(level.multiscale.get("version", "0.4" if level.image.zarr_format == 2 else "0.5"))
 
 
 def list_arrays(path: Path) -> list[ArrayEntry]:

@@ -26,7 +26,7 @@ from poolcli.formats.zarr.geometry import describe_grid
 from poolcli.formats.zarr.reading import ZarrHeader
 from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, write_json
 from poolcli.model.metadata import Fact
-from poolcli.model.volume import Region, Volume
+from poolcli.model.volume import Region, Regridded, Volume
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +71,9 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     """One layout per level of an image, finest first. `method` names how each came from the one before."""
     if problem := arrays.path_problem(target.path.parent.resolve() / target.path.name):
         raise OutputError(target.path, f"{problem}. Choose another name or folder.")
-    if target.ngff not in _ZARR_FORMATS:
-        raise OutputError(target.path, f"OME-Zarr {target.ngff} cannot be written. Use --ngff 0.5 or 0.4.")
-    zarr_format, given = _ZARR_FORMATS[target.ngff], volumes[0]
+    version, warnings = _choose_version(volumes[0], target)
+    target = replace(target, ngff=version)
+    zarr_format, given = _ZARR_FORMATS[version], volumes[0]
     native = given.native
     header = native if isinstance(native, ZarrHeader) and len(native.chunking.chunks) == given.ndim else None
     letters, moved_from = _arrangement(given, target, header)
@@ -94,12 +94,12 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     kept |= names
     if levels[0].labels:
         label, names = image_label_for(levels[0], header.label if header else {})
-        ome["image-label"] = {"version": target.ngff, **label}
+        ome["image-label"] = {"version": version, **label}
         kept |= names
     free, free_names = attributes_for(levels[0], base64_fill=zarr_format == 3)
     free.pop("_FillValue", None)
-    attributes = {key: value for key, value in free.items() if key not in _RESERVED[target.ngff]}
-    kept |= free_names - _RESERVED[target.ngff]
+    attributes = {key: value for key, value in free.items() if key not in _RESERVED[version]}
+    kept |= free_names - _RESERVED[version]
     if levels[0].colour and "c" in letters:
         notes["rgb"] = True
         kept.add(RGB)
@@ -113,7 +113,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         fill = attributes_for(level, base64_fill=zarr_format == 3)[0].get("_FillValue")
         own = ({} if fill is None else {"_FillValue": fill}) | grid_attributes(level)
         files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, own)
-        image = ImagePlan(target.ngff, ome, attributes, layouts[0] if layouts else None)
+        image = ImagePlan(version, ome, attributes, layouts[0] if layouts else None)
         layouts.append(
             Layout(
                 level,
@@ -121,11 +121,24 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
                 files=(target.path.name,),
                 access=arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize),
                 compressed=codec is not None,
+                warnings=warnings,
                 details=LevelPlan(str(number), clipped, files, image if level is levels[-1] else None),
                 kept=frozenset(kept),
             )
         )
     return layouts
+
+
+def _choose_version(volume: Volume, target: Target) -> tuple[str, tuple[str, ...]]:
+    """The user's version, else the input's, else the latest; and any warning about it."""
+    if target.ngff:
+        return target.ngff, ()
+    header = volume.native.native if isinstance(volume.native, Regridded) else volume.native
+    if not (isinstance(header, ZarrHeader) and header.version == "0.4"):
+        return "0.5", ()
+    if target.shards is not None:
+        return "0.5", ("The input is OME-Zarr 0.4, which has no shards, so the output is 0.5.",)
+    return "0.4", ()
 
 
 def _arrangement(volume: Volume, target: Target, header: ZarrHeader | None) -> tuple[str, MovedFrom]:
