@@ -71,7 +71,7 @@ class TiledStep(Step):
     def __init__(self, operation: Operation) -> None:
         self.dtype = operation.result_type
         self.kernel_type = kernel_result_type(operation)
-        self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
+        self.shape = operation.shape
         self.reaches = operation.reaches
         self._tiles: dict[tuple[Shape, int], Shape] = {}
 

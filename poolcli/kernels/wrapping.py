@@ -11,7 +11,7 @@ import numpy as np
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.tiling import TiledStep
 from poolcli.model.grid import relative
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Gradient, Operation
 from poolcli.model.placing import Part, PlacedReach
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape, region_shape
@@ -26,8 +26,9 @@ class PlacedStep(Step):
         inputs, outputs, self._fill = operation.placing
         more = tuple(Part(0, length, length) for length in step.shape[len(outputs) :])
         self._step = step
-        self._target = inputs if operation.upstream else outputs + more
-        if operation.upstream and any(part.start == part.length for part in outputs):
+        is_gradient = isinstance(operation, Gradient)
+        self._target = inputs if is_gradient else outputs + more
+        if is_gradient and any(part.start == part.length for part in outputs):
             # The grid misses the input, so no gradient reaches it. What is read must still exist.
             self._target = tuple(replace(part, start=part.length) for part in inputs)
             outputs = tuple(replace(part, start=0) for part in outputs)

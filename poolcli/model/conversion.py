@@ -6,7 +6,7 @@ import numpy as np
 
 from poolcli.errors import DataError
 from poolcli.model.methods import Method
-from poolcli.model.operation import Operation
+from poolcli.model.operation import Gradient, Operation
 
 _FLOAT64 = np.dtype("float64")
 
@@ -37,7 +37,7 @@ def kernel_result_type(operation: Operation) -> np.dtype:
     wanted, values, method = operation.result_type, operation.encoding.value_type, operation.method
     if not operation.must_fit:
         return wanted
-    if operation.upstream:
+    if isinstance(operation, Gradient):
         return _FLOAT64
     if not method.mixes_values:
         return values

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from fractions import Fraction
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -57,6 +57,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Operation:
+    """A pooling. Its subclasses ask for something else of the same windows."""
+
     method: Method
     windows: tuple[PoolingWindow, ...]
     encoding: Encoding
@@ -79,8 +81,15 @@ class Operation:
     """If the windows cover only part of the input or output, or run the other way."""
     labels: tuple[int | float | None, ...] = ()
     """For fractions: the stored value behind each place of the output's added last axis; None if there is none."""
-    upstream: Encoding | None = None
-    """DZDY's voxels, if the gradient is wanted. `result_type` is then DZDX's."""
+
+    @classmethod
+    def of(cls, pooling: Operation, **changes: Any) -> Self:
+        return cls(**{field.name: getattr(pooling, field.name) for field in fields(pooling)} | changes)
+
+    @property
+    def shape(self) -> Shape:
+        """That of the result."""
+        return self.pooled_shape
 
     @property
     def input_shape(self) -> Shape:
@@ -125,13 +134,12 @@ class Operation:
 
     @property
     def reaches(self) -> tuple[tuple[Reach, ...] | None, ...]:
-        """Those of a Step: for X, and for a gradient then for DZDY."""
-        if not self.upstream:
-            return (self.windows,)
-        needs_input = self.method.gradient != "spread" or self.encoding.skips
-        return tuple(map(Surroundings, self.windows)) if needs_input else None, tuple(
-            map(transposed, self.windows)
-        )
+        """Those of a Step."""
+        return (self.windows,)
+
+    @property
+    def input_types(self) -> tuple[np.dtype, ...]:
+        return (self.encoding.dtype,)
 
     def as_pairs(self) -> Operation:
         """The same on complex voxels that are seen as two channels of floats."""
@@ -146,6 +154,28 @@ class Operation:
         """For median and percentile: the result's place among so many stored values, sorted upwards."""
         place = self.percent * (voxels - 1) // 100
         return voxels - 1 - place if self.descending else place
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradient(Operation):
+    """DZDX, of the type `result_type`, from X and DZDY."""
+
+    upstream: Encoding
+    """DZDY's voxels."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.input_shape
+
+    @property
+    def reaches(self) -> tuple[tuple[Reach, ...] | None, ...]:
+        needs_input = self.method.gradient != "spread" or self.encoding.skips
+        around = tuple(map(Surroundings, self.windows)) if needs_input else None
+        return around, tuple(map(transposed, self.windows))
+
+    @property
+    def input_types(self) -> tuple[np.dtype, ...]:
+        return self.encoding.dtype, self.upstream.dtype
 
 
 def part_type(dtype: np.dtype) -> np.dtype:

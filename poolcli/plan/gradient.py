@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from poolcli.errors import DataError
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Gradient, Operation
 from poolcli.model.volume import SPATIAL, Shape, Volume
 from poolcli.options import Options, methods_of
 from poolcli.plan.levels import plan_pooling, tie_order
@@ -41,7 +41,7 @@ def plan_gradient(x: Volume, dzdy: Volume, options: Options, *, same_format: boo
     return replace(
         forward,
         output=replace(forward.input.as_other_quantity(), dtype=result_type, scaling=None, fill=None),
-        operation=replace(
+        operation=Gradient.of(
             forward.operation,
             result_type=result_type,
             must_fit=result_type != natural,

@@ -16,7 +16,7 @@ from poolcli.kernels.cpu.tables import Arrangement, pitches, slot_pitches, table
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.tiling import TiledStep, is_dense_from
 from poolcli.model.grid import relative
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Gradient
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import Reach, Sliding, Window, input_region, parts
@@ -32,9 +32,8 @@ def _spans(reaches: Sequence[Reach], tile: Shape) -> Shape:
 class _GradientStep(TiledStep):
     """Its inputs are X, unless that is not needed, and DZDY."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Gradient) -> None:
         super().__init__(operation)
-        assert operation.upstream
         self._operation = operation
         self._upstream = operation.upstream
         self._holders = tuple(transposed(window) for window in operation.windows)
@@ -68,7 +67,7 @@ class _GradientStep(TiledStep):
 class SpreadStep(_GradientStep):
     """For avg and sum: the gradient is itself a sum, over the transposed windows."""
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Gradient) -> None:
         super().__init__(operation)
         self._line = Arrangement.of(operation.windows).axis
         self._spreading = self._holders
@@ -158,7 +157,7 @@ class _ScatterStep(_GradientStep):
     _gradient_type: np.dtype = _FLOAT64
     _total_type: np.dtype = _FLOAT64
 
-    def __init__(self, operation: Operation, arrangement: Arrangement) -> None:
+    def __init__(self, operation: Gradient, arrangement: Arrangement) -> None:
         super().__init__(operation)
         self._launch = Launcher(operation.encoding, operation.power)
         self._arrangement = arrangement
@@ -209,7 +208,7 @@ class _ScatterStep(_GradientStep):
 
 
 class WinnerStep(_ScatterStep):
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Gradient) -> None:
         super().__init__(operation, Arrangement.of(operation.windows))
         if self._upstream.value_type == np.float32:
             self._gradient_type = np.dtype("float32")
@@ -252,7 +251,7 @@ class WinnerStep(_ScatterStep):
 
 
 class NormStep(_ScatterStep):
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Gradient) -> None:
         super().__init__(operation, Arrangement.of(operation.windows, listed=True))
         spec = WindowSpec(self._launch.reader, "norm gradient", _FLOAT64.name)
         self._visitor = Visitor(operation.windows, spec, self._launch)

@@ -12,7 +12,7 @@ import numpy as np
 from poolcli.kernels.cpu.folding import Fold
 from poolcli.kernels.cpu.selecting import LaneSelector, SortingSelector, selector
 from poolcli.kernels.tiling import TiledStep
-from poolcli.model.operation import Encoding, Operation, part_type
+from poolcli.model.operation import Encoding, Gradient, Operation, part_type
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape
 
@@ -95,11 +95,13 @@ def make_step(operation: Operation) -> Step:
 
         if operation.method.votes:
             return weighing.WeightedModeStep(operation)
-        return (weighing.WeightedSpreadStep if operation.upstream else weighing.WeightedStep)(operation)
-    if operation.upstream is None:
+        if isinstance(operation, Gradient):
+            return weighing.WeightedSpreadStep(operation)
+        return weighing.WeightedStep(operation)
+    if not isinstance(operation, Gradient):
         return PoolingStep(operation)
     from poolcli.kernels.cpu import gradients
 
-    steps: dict[str, Callable[[Operation], Step]]
+    steps: dict[str, Callable[[Gradient], Step]]
     steps = {"spread": gradients.SpreadStep, "winner": gradients.WinnerStep, "norm": gradients.NormStep}
     return steps[str(operation.method.gradient)](operation)

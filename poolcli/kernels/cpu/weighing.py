@@ -18,7 +18,7 @@ from poolcli.kernels.tiling import TiledStep, dense_pitches, is_dense_from
 from poolcli.model.boxes import unsigned
 from poolcli.model.conversion import integer_range
 from poolcli.model.grid import relative
-from poolcli.model.operation import Encoding, Operation
+from poolcli.model.operation import Encoding, Gradient, Operation
 from poolcli.model.transposed import Spread, Surroundings, transposed
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import Sliding, Window, input_region, parts
@@ -471,9 +471,8 @@ class WeightedSpreadStep(TiledStep):
 
     tile_bytes = _NUMPY_TILE_BYTES
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, operation: Gradient) -> None:
         super().__init__(operation)
-        assert operation.upstream
         self._operation, self._upstream = operation, operation.upstream
         self._holders = tuple(map(transposed, operation.windows))
         self._surroundings = tuple(map(Surroundings, operation.windows))

@@ -40,7 +40,7 @@ from poolcli.kernels.specs import Reader, pick_of
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.boxes import Boxes
 from poolcli.model.conversion import integer_range, kernel_result_type
-from poolcli.model.operation import Encoding, Operation, part_type
+from poolcli.model.operation import Encoding, Gradient, Operation, part_type
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Region, Shape, region_shape
 from poolcli.model.window import input_region, parts
@@ -56,10 +56,8 @@ class Recipe:
 
     def __init__(self, operation: Operation) -> None:
         self.dtype = operation.result_type
-        self.input_types = [
-            voxels.dtype.newbyteorder("=") for voxels in (operation.encoding, operation.upstream) if voxels
-        ]
-        self.shape = operation.input_shape if operation.upstream else operation.pooled_shape
+        self.input_types = [dtype.newbyteorder("=") for dtype in operation.input_types]
+        self.shape = operation.shape
         self.reaches = operation.reaches
         self._is_complex = operation.encoding.dtype.kind == "c"
         self._operation = operation = operation.as_pairs() if self._is_complex else operation
@@ -78,7 +76,7 @@ class Recipe:
             region, inputs, out = (*region, slice(0, 2)), [_paired(inputs[0])], _paired(out)
         shape = region_shape(region)
         target = out if self._exact == wanted else program.temporary(shape, self._exact.name)
-        if operation.upstream:
+        if isinstance(operation, Gradient):
             self._gradient(program, region, inputs[0], inputs[1], target)
         else:
             self._pooling(program, region, Operands(inputs[0], target, self._numbers))
@@ -92,7 +90,7 @@ class Recipe:
 
     def geometry(self, region: Region) -> Hashable:
         """Regions for which this is equal have the same program, given the same views."""
-        if self._operation.upstream:
+        if isinstance(self._operation, Gradient):
             return tuple((part.start, part.stop) for part in region)
         return parts(self._operation.windows[: len(region)], region)
 
@@ -127,7 +125,7 @@ class Recipe:
     def _gradient(self, program: Program, region: Region, x: View, dzdy: View, target: View) -> None:
         """First each window works out what it hands down; then each voxel gathers from its windows."""
         operation = self._operation
-        assert operation.upstream
+        assert isinstance(operation, Gradient)
         outputs = input_region([transposed(window) for window in operation.windows], region)
         held = input_region(operation.windows, outputs)
         around = input_region([Surroundings(window) for window in operation.windows], region)
@@ -148,7 +146,7 @@ class Recipe:
 
     @property
     def _upstream(self) -> Reader:
-        assert self._operation.upstream
+        assert isinstance(self._operation, Gradient)
         return _reader(self._operation.upstream)
 
     def _shares(

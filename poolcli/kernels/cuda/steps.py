@@ -26,7 +26,7 @@ from poolcli.kernels.cuda.recipes import (
 from poolcli.kernels.cuda.specs import FillJob, Numbers
 from poolcli.kernels.tiling import dense_pitches, tile_inputs
 from poolcli.model.grid import relative, tiles
-from poolcli.model.operation import Operation
+from poolcli.model.operation import Gradient, Operation
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape, region_shape
 from poolcli.model.window import input_region
@@ -248,7 +248,7 @@ class ResidentRun:
                 view.moved([part.start for part in placed], dtype.itemsize)
                 for view, placed, dtype in zip(views, (read, written), recipe.input_types, strict=False)
             ]
-            target = read if operation.upstream else written
+            target = read if isinstance(operation, Gradient) else written
             self.shape = tuple(part.length for part in target)
             out = View(dense_pitches(self.shape), Buffer.OUT)
             out = out.moved([part.start for part in target], recipe.dtype.itemsize)
