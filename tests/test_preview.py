@@ -14,6 +14,7 @@ from poolcli.formats.base import Source
 from poolcli.formats.sampling import read_samples
 from poolcli.model.access import Access
 from poolcli.model.volume import Volume
+from poolcli.preview import Row
 from tests.command import invoke
 
 
@@ -33,13 +34,17 @@ def panels(*arguments):
     return [[pixels[box] for box in boxes if (box[1].start > half) == right] for right in (False, True)]
 
 
-def greys(panel, rows, columns):
-    """The grey at the centre of each of so many cells."""
+def colours(panel, rows, columns):
+    """The colour at the centre of each of so many cells."""
     at = [
         ((np.arange(count) + 0.5) * size / count).astype(int)
         for count, size in zip((rows, columns), panel.shape, strict=False)
     ]
-    return panel[np.ix_(*at)][..., 0].tolist()
+    return panel[np.ix_(*at)].tolist()
+
+
+def greys(panel, rows, columns):
+    return np.array(colours(panel, rows, columns))[..., 0].tolist()
 
 
 # Constant over blocks of 2, and with 0 and 255 in a middle slice, so that every grey equals its value.
@@ -113,10 +118,10 @@ def test_a_complex_line_is_a_strip_of_magnitudes():
 
 
 @pytest.mark.parametrize("output", ["o.tif", "o.nii"])
-def test_colours_are_averaged(output):
+def test_rgb_keeps_its_colours(output):
     tifffile.imwrite("in.tif", np.uint8([[[0, 0, 0], [255, 0, 0], [255, 255, 255]]] * 2), photometric="rgb")
     for (panel,) in panels("avg", "--factor", "y=2", "in.tif", output):
-        assert greys(panel, 1, 3) == [[0, 85, 255]]
+        assert colours(panel, 1, 3) == [[[0, 0, 0], [255, 0, 0], [255, 255, 255]]]
 
 
 def test_an_existing_picture_needs_force_and_survives_a_failed_write(monkeypatch, tmp_path):
@@ -125,11 +130,10 @@ def test_an_existing_picture_needs_force_and_survives_a_failed_write(monkeypatch
     call = ("max", "--factor", 2, "in.npy", "o.npy", "--preview", "look.png")
     assert "--force" in invoke(*call, status=1).stderr
 
-    def fill_the_disk(image, path, kind):
-        path.write_text("partial")
+    def fill_the_disk(row):
         raise OSError(28, "full")
 
-    monkeypatch.setattr(Image.Image, "save", fill_the_disk)
+    monkeypatch.setattr(Row, "pixels", fill_the_disk)
     assert "look.png: cannot write it" in invoke(*call, "--force", status=1).stderr
     assert (tmp_path / "look.png").read_text() == "earlier"
     assert sorted(os.listdir()) == ["in.npy", "look.png", "o.npy"]

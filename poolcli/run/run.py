@@ -143,6 +143,6 @@ def _transaction(plan: Plan) -> Transaction:
 
 def _draw_preview(plan: Plan) -> None:
     if plan.options.preview:
-        from poolcli.preview import write_preview
+        from poolcli.preview import draw_row, write_sheet
 
-        write_preview(plan, Path(plan.options.preview))
+        write_sheet([draw_row(plan, 1)], Path(plan.options.preview), replace=plan.options.force)
