@@ -93,7 +93,12 @@ FORMATS = (
         keeps_scaling=True,
     ),
     Format(
-        "nrrd", "nrrd", (".nrrd", ".nhdr"), ((0, b"NRRD000"),), needs_every_size=True, always_fortran=True
+        "nrrd",
+        "nrrd",
+        (".nrrd", ".nhdr", ".seg.nrrd"),
+        ((0, b"NRRD000"),),
+        needs_every_size=True,
+        always_fortran=True,
     ),
     Format(
         "mat",
@@ -172,11 +177,18 @@ _UNREAD = (
 """Formats that are refused by name: each with an offset, the bytes there, and a tool that converts it."""
 PYRAMID_SUFFIX = ".ome.zarr"
 _BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}
+_ENDING = re.compile(rf"({'|'.join(map(re.escape, _BY_SUFFIX))})\Z")
 
 
 def known_suffix(name: str) -> str:
     """The longest format suffix that a file name ends in, in lower case; empty if there is none."""
-    return max((suffix for suffix in _BY_SUFFIX if name.lower().endswith(suffix)), key=len, default="")
+    found = _ENDING.search(name.lower())
+    return found[0] if found else ""
+
+
+def stem_of(name: str) -> str:
+    """A name without its format's suffix, if it has one."""
+    return name[: len(name) - len(known_suffix(name))]
 
 
 def split_name(path: Path) -> tuple[str, str]:
@@ -242,14 +254,23 @@ def marked_format(folder: Path) -> Format | None:
     )
 
 
+def missing(path: Path) -> InputError:
+    if path.is_symlink():
+        return InputError(
+            path, "it links to a file that is not there. In a DataLad dataset, run: datalad get"
+        )
+    return InputError(path, "no such file. Check the path.")
+
+
 def input_format(path: Path) -> Format:
     """The format of an input: the one its suffix names, unless the content is plainly another."""
     named = _BY_SUFFIX.get(known_suffix(path.name))
     if path.is_dir():
         return marked_format(path) or (named if named and named.is_folder else _format_of_slices(path))
     if not path.is_file():
-        problem = "it is not a regular file" if path.exists() else "no such file"
-        raise InputError(path, f"{problem}. Check the path.")
+        raise (
+            InputError(path, "it is not a regular file. Check the path.") if path.exists() else missing(path)
+        )
     if named and last_file(path) != path:
         return named  # Bare voxels could imitate anything.
     with open_content(path) as file:

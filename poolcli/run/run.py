@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ from poolcli.report import Report, bare_report, make_report
 from poolcli.run import guards, labels
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import open_journal, read_saved
+from poolcli.run.sidecars import SidecarFiles, Sidecars
 from poolcli.run.stages import Progress, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
@@ -39,8 +40,13 @@ def run(
     output: str | None,
     progress: Progress = lambda share, size: None,
     budget: Budget | None = None,
+    sidecar_files: SidecarFiles | None = None,
+    draw: Callable[[Plan], None] | None = None,
 ) -> Report:
-    """Open, plan, begin a transaction, run the blocks, commit, report. `sources` is one name, or X and DZDY."""
+    """Open, plan, begin a transaction, run the blocks, commit, report. `sources` is one name, or X and DZDY.
+
+    A batch gives the input's sidecars, and `draw`, which is called in place of drawing a preview.
+    """
     destination = None if output is None else Destination.parse(output, options)
     if destination and guards.is_done(destination, sources, options):
         return bare_report(options, sources[0], output, "skipped")
@@ -57,24 +63,28 @@ def run(
             options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)
         )
         plan = saved.carried_on(plan, budget) if saved else plan
+        sidecars = Sidecars(sidecar_files or SidecarFiles(), plan)
+        plan = sidecars.noted_in(plan)
         if options.explain or destination is None:
-            return make_report(plan, "planned", refusal=guards.foreseen_refusal(plan, opened))
+            refusal = guards.foreseen_refusal(plan, opened) or sidecars.refusal
+            return make_report(plan, "planned", refusal=refusal)
 
         try:
             guards.check(plan, opened)
-            with _cluster(options) as cluster, _transaction(plan) as transaction:
+            sidecars.check()
+            with _cluster(options) as cluster, _transaction(plan, sidecars.names) as transaction:
                 with open_journal(transaction, plan, opened, saved) as journal:
                     run_stages(plan, opened, transaction.folder, journal, cluster, budget, progress)
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)
-                guards.commit(transaction, plan, replaces)
+                guards.commit(transaction, plan, sidecars.write(transaction) or replaces)
         except guards.OutputExists:
             if not guards.is_done(destination, sources, options):
                 raise
             return make_report(plan, "skipped")
 
-        _draw_preview(plan)
+        (draw or _draw_preview)(plan)
         return make_report(plan, "written", journal.blocks_reused, census.lost(plan))
 
 
@@ -136,9 +146,9 @@ def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | No
     return contextlib.closing(Cluster(options.scheduler))
 
 
-def _transaction(plan: Plan) -> Transaction:
+def _transaction(plan: Plan, sidecars: Sequence[str]) -> Transaction:
     output = plan.outputs[-1]
-    return Transaction(output.path, output.layout.files, resumable=plan.options.resume)
+    return Transaction(output.path, (*sidecars, *output.layout.files), resumable=plan.options.resume)
 
 
 def _draw_preview(plan: Plan) -> None:
