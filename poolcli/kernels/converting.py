@@ -10,7 +10,7 @@ import numpy as np
 from poolcli.model.conversion import convert_into
 from poolcli.model.grid import chunk_batches
 from poolcli.model.operation import Copy
-from poolcli.model.step import Step
+from poolcli.model.step import Result, Step
 from poolcli.model.volume import Region, Shape, whole
 from poolcli.model.window import Sliding
 
@@ -22,7 +22,11 @@ class CopyStep(Step):
         self._encoding = encoding = copy.encoding
         self.shape, self.dtype = copy.shape, copy.result_type
         self.reaches = (tuple(map(Sliding.identity, copy.shape)),)
-        self.needs_output = bool(encoding.scaling) or encoding.dtype != copy.result_type
+        self._converts = bool(encoding.scaling) or encoding.dtype != copy.result_type
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return (super().results[0]._replace(is_input=not self._converts),)
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
         encoding = self._encoding
@@ -38,7 +42,7 @@ class CopyStep(Step):
                 convert_into(out[tile], values)
 
     def scratch_bytes(self, block: Shape) -> int:
-        return 4 * 16 * _TILE_VOXELS * self.needs_output
+        return 4 * 16 * _TILE_VOXELS * self._converts
 
 
 class ReplacingStep(Step):

@@ -39,16 +39,19 @@ class Schedule(NamedTuple):
 
 
 class BlockPlanner:
-    def __init__(self, step: Step, sources: Sequence[Port], sink: Port, budget: Budget) -> None:
+    def __init__(self, step: Step, sources: Sequence[Port], sinks: Sequence[Port], budget: Budget) -> None:
         self._step = step
         self._sources = sources
-        self._sink = sink
-        self._ports = [*sources, sink]
+        self._sinks = sinks
+        self._results = step.results
+        self._ports = [*sources, *sinks]
         self._budget = budget
         self._ordered = [port for port in self._ports if port.access.ordered]
         ndim = len(step.shape)
         self._unit = tuple(
-            length if axis >= ndim - step.whole_axes else min(sink.chunk_along(axis), length)
+            length
+            if axis >= ndim - step.whole_axes
+            else min(math.lcm(*(sink.unit(axis) for sink in sinks)), length)
             for axis, length in enumerate(step.shape)
         )
 
@@ -76,9 +79,11 @@ class BlockPlanner:
 
     def _block_bytes(self, block: Shape) -> tuple[int, int]:
         """One block's buffers, and its scratch."""
-        buffers = math.prod(block) * self._step.dtype.itemsize * self._step.needs_output
-        buffers += sum(port.block_bytes(block) for port in self._sources)
-        buffers += self._sink.block_bytes(block) * (self._sink.transposes or self._sink.converts)
+        buffers = sum(port.block_bytes(block) for port in self._sources)
+        for result, sink in zip(self._results, self._sinks, strict=True):
+            voxels = math.prod(sink.extents(block))
+            is_moved = sink.transposes or sink.converts or (result.is_input and self._sources[0].transposes)
+            buffers += voxels * (result.dtype.itemsize * (not result.is_input) + sink.itemsize * is_moved)
         buffers += sum(math.ceil(port.block_bytes(block) * port.access.block_copies) for port in self._ports)
         return buffers, self._step.scratch_bytes(block) + sum(port.access.call_bytes for port in self._ports)
 
@@ -127,9 +132,7 @@ class BlockPlanner:
         """The least block length whose edges fall on those of the sources' chunks too."""
         size = self._unit[axis]
         for port in self._sources:
-            pace, chunk = port.reaches[axis].pace, port.chunk_along(axis)
-            outputs = chunk // math.gcd(chunk, int(pace)) if pace == int(pace) else math.ceil(chunk / pace)
-            size = math.lcm(size, outputs)
+            size = math.lcm(size, port.unit(axis))
         return min(size, self._step.shape[axis])
 
     def _ladder(self, axis: int) -> list[int]:

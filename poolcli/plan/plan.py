@@ -23,7 +23,7 @@ from poolcli.plan.blocks import BlockPlanner, Budget, Schedule
 from poolcli.plan.grids import AxisGrid
 from poolcli.plan.ports import Port
 from poolcli.storage.location import Location
-from poolcli.storage.transaction import PENDING
+from poolcli.storage.transaction import Workspace
 
 _BEST_RATIO = 20
 
@@ -59,7 +59,7 @@ class Input:
     def path(self) -> Path:
         return self.location.path if self.location else Path()
 
-    def open(self, folder: Path | None = None) -> Source:
+    def open(self, workspace: Workspace | None = None) -> Source:
         """Open it once more. Its links were judged the first time."""
         assert self.location
         return self.cut(registry.open_input(self.absolute, self.location.pick, follow_links=True)[1])
@@ -122,6 +122,8 @@ class Output:
     path: Path
     format: registry.Format
     layout: Layout
+    is_scratch: bool = False
+    """It is an array in the output's format that a later stage reads, and no part of the output."""
 
     @property
     def volume(self) -> Volume:
@@ -131,21 +133,21 @@ class Output:
     def is_shared(self) -> bool:
         return self.format.shares_writing
 
-    def pending(self, folder: Path) -> Path:
-        return folder / PENDING / self.path.name
+    def pending(self, workspace: Workspace) -> Path:
+        return workspace.shared if self.is_scratch else workspace.pending
 
-    def open(self, folder: Path) -> Source:
-        return self.format.pyramid.open_level(self.layout, self.pending(folder))
+    def open(self, workspace: Workspace) -> Source:
+        return self.format.pyramid.open_level(self.layout, self.pending(workspace))
 
-    def create(self, folder: Path) -> Sink:
+    def create(self, workspace: Workspace) -> Sink:
         """A shared output keeps the chunks that it has."""
-        return self.format.module.create_sink(self.layout, self.pending(folder))
+        return self.format.module.create_sink(self.layout, self.pending(workspace))
 
-    def join(self, folder: Path) -> Sink:
-        return self.format.store.join_sink(self.layout, self.pending(folder))
+    def join(self, workspace: Workspace) -> Sink:
+        return self.format.store.join_sink(self.layout, self.pending(workspace))
 
-    def stored_bytes(self, folder: Path, region: Region) -> int:
-        return self.format.store.stored_bytes(self.layout, self.pending(folder), region)
+    def stored_bytes(self, workspace: Workspace, region: Region) -> int:
+        return self.format.store.stored_bytes(self.layout, self.pending(workspace), region)
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +160,13 @@ class Spool:
     volume: Volume
     is_shared = False
 
-    def open(self, folder: Path) -> Source:
-        return RawSource(folder / self.name, 0, self.volume)
+    def open(self, workspace: Workspace) -> Source:
+        return RawSource(workspace.private / self.name, 0, self.volume)
 
-    def create(self, folder: Path) -> Sink:
+    def create(self, workspace: Workspace) -> Sink:
         """It keeps the blocks that it has."""
-        (folder / self.name).touch()
-        return RawSink(folder / self.name, self.volume, offset=0)
+        (workspace.private / self.name).touch()
+        return RawSink(workspace.private / self.name, self.volume, offset=0)
 
 
 @dataclass(frozen=True)
@@ -210,12 +212,13 @@ class Stage:
     operation: Operation | Copy
     sources: tuple[Input | Spool | Output, ...]
     source_ports: tuple[Port, ...]
-    sink: Spool | Output
-    sink_port: Port
+    sinks: tuple[Spool | Output, ...]
+    """One for each of the step's results."""
+    sink_ports: tuple[Port, ...]
     schedule: Schedule
     device: str = "cpu"
     level: int | None = None
-    """The level that it computes; None if it only moves voxels into or out of a spool."""
+    """The first level that it computes; None if it only moves voxels into or out of a spool."""
     counts_input: bool = False
     """It collects the distinct values that it reads, for the report of lost labels."""
     counts_output: bool = False
@@ -228,11 +231,16 @@ class Stage:
     def suits_cluster(self) -> bool:
         return self.level is not None and not any(port.access.ordered for port in self.source_ports)
 
-    def sink_region(self, block: int) -> Region:
-        return self.sink_port.region(self.schedule.grid.region(block))
+    @property
+    def path(self) -> Path:
+        """The output that it serves, for messages."""
+        return self.sinks[0].path
+
+    def sink_regions(self, block: int) -> list[Region]:
+        return [port.region(self.schedule.grid.region(block)) for port in self.sink_ports]
 
     def planner(self, budget: Budget) -> BlockPlanner:
-        return BlockPlanner(self.step, self.source_ports, self.sink_port, budget)
+        return BlockPlanner(self.step, self.source_ports, self.sink_ports, budget)
 
     def within(self, budget: Budget) -> Stage:
         """The same blocks, as many at once as another budget allows, and one at least."""
@@ -260,7 +268,7 @@ class Plan:
     @property
     def disk_bytes(self) -> int:
         """The least room that the run needs."""
-        sinks = [stage.sink for stage in self.stages]
+        sinks = [sink for stage in self.stages for sink in stage.sinks]
         plain = sum(
             sink.volume.nbytes for sink in sinks if isinstance(sink, Spool) or not sink.layout.compressed
         )

@@ -88,6 +88,11 @@ class Port:
             return 1
         return self.access.chunks[self.axes.index(axis)]
 
+    def unit(self, axis: int) -> int:
+        """The least block length that takes whole chunks along one of the step's axes, or about that."""
+        pace, chunk = self.reaches[axis].pace, self.chunk_along(axis)
+        return chunk // math.gcd(chunk, int(pace)) if pace == int(pace) else math.ceil(chunk / pace)
+
     def streams(self, block: Shape) -> bool:
         """Whether such blocks are unbroken runs of the file that follow one another."""
         axes = list(self.long_axes)

@@ -58,7 +58,7 @@ def plan_stages(plan: Plan, budget: Budget) -> tuple[Stage, ...]:
     stages: list[Stage] = []
     inputs = [plan.inputs[0].within(plan.levels[0].crop), *plan.inputs[1:]]
     for level in range(len(plan.levels)):
-        stages += _level_stages(plan, level, [stages[-1].sink] if level else inputs, budget)
+        stages += _level_stages(plan, level, stages[-1].sinks if level else inputs, budget)
     return tuple(stages)
 
 
@@ -88,7 +88,7 @@ def _level_stages(
 
     def copy(leg: _Leg, source: Input | Spool | Output, target: Spool | Output) -> Stage:
         operation = _verbatim(leg.schedule.grid.shape, source.volume.dtype)
-        return Stage(operation, (source,), leg.sources, target, leg.sink, leg.schedule)
+        return Stage(operation, (source,), leg.sources, (target,), (leg.sink,), leg.schedule)
 
     for at, leg in enumerate(route.unpacking):
         if leg:
@@ -106,8 +106,8 @@ def _level_stages(
         level.operation,
         tuple(sources),
         route.main.sources,
-        result,
-        route.main.sink,
+        (result,),
+        (route.main.sink,),
         route.main.schedule,
         plan.options.device,
         number,
@@ -174,7 +174,9 @@ def _route(step: Step, sources: tuple[Port, ...], sink: Port, budget: Budget) ->
         if best and budget.on_cluster and not sink.access.ordered:
             break  # A spool is copied by the client alone, so it is a last resort.
         ends = _legs(step, ports, spooled)
-        planners = [end and BlockPlanner(*end, budget if end[0] is step else local) for end in ends]
+        planners = [
+            end and BlockPlanner(*end[:2], end[2:], budget if end[0] is step else local) for end in ends
+        ]
         planners_by_route.append([planner for planner in planners if planner])
         schedules = [planner.best() if planner else None for planner in planners]
         legs = [

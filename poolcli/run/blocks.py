@@ -35,8 +35,8 @@ class Buffers:
 
 
 class Made(NamedTuple):
-    block: np.ndarray | None
-    """None if it has been written already."""
+    blocks: Sequence[np.ndarray | None]
+    """One for each sink; None if it has been written already."""
     values: dict[str, np.ndarray | None]
     """Under "in" and "out", if the stage counts them: its distinct values, or None for too many."""
 
@@ -121,7 +121,8 @@ class BlockMaker:
         }
         block = stage.schedule.grid.block
         self._source_bytes = [port.block_bytes(block) for port in stage.source_ports]
-        self._voxels = math.prod(block)
+        self._sink_voxels = [math.prod(port.extents(block)) for port in stage.sink_ports]
+        self._results = self._step.results
 
     def _read(self, at: int, region: Region, buffers: Buffers) -> np.ndarray:
         port, source = self._stage.source_ports[at], self._sources[at]
@@ -149,13 +150,25 @@ class BlockMaker:
         stage, step, read = self._stage, self._step, inputs[0]
         if stage.counts_input:
             inputs[0], read = self._pooled_and_counted(read, region)
-        result = read
-        if step.needs_output:
-            result = buffers.take(
-                "result", region_shape(region), step.dtype, self._voxels * step.dtype.itemsize
-            )
-            step.compute(inputs, result, region)
-        return Made(self._laid_out(result, region, buffers), self._values(read, result))
+        outs, handed_on = [], {}
+        for at, result in enumerate(self._results):
+            if result.is_input:
+                handed_on[at] = self._laid_out(at, read, region, buffers)
+                inputs[0] = _in_step_order(handed_on[at], stage.sink_ports[at])
+                outs.append(inputs[0])
+            else:
+                shape = region_shape(input_region(result.reaches, region))
+                outs.append(self._buffer("result", at, shape, result.dtype, buffers))
+        if len(handed_on) < len(outs):
+            step.fill(inputs, outs, region)
+        blocks = [
+            handed_on[at] if at in handed_on else self._laid_out(at, out, region, buffers)
+            for at, out in enumerate(outs)
+        ]
+        return Made(blocks, self._values(read, outs[0]))
+
+    def _buffer(self, name: str, at: int, shape: Shape, dtype: np.dtype, buffers: Buffers) -> np.ndarray:
+        return buffers.take((name, at), shape, dtype, self._sink_voxels[at] * dtype.itemsize)
 
     def _pooled_and_counted(self, read: np.ndarray, region: Region) -> tuple[np.ndarray, np.ndarray]:
         """Labels count also between the windows, where they were read for this, but not in what is cropped."""
@@ -176,11 +189,11 @@ class BlockMaker:
         sides = {"in": read, "out": result} if self._stage.counts_input else {"out": result}
         return {side: values_in(block, operation.colour_axis) for side, block in sides.items()}
 
-    def _laid_out(self, result: np.ndarray, region: Region, buffers: Buffers) -> np.ndarray:
-        port, dtype = self._stage.sink_port, self._stage.sink.volume.dtype
+    def _laid_out(self, at: int, result: np.ndarray, region: Region, buffers: Buffers) -> np.ndarray:
+        port, dtype = self._stage.sink_ports[at], self._stage.sinks[at].volume.dtype
         shape = region_shape(port.region(region))
         if result.dtype == dtype and result.flags.c_contiguous and not port.transposes:
             return result.reshape(shape)
-        laid_out = buffers.take("laid out", shape, dtype, self._voxels * dtype.itemsize)
+        laid_out = self._buffer("laid out", at, shape, dtype, buffers)
         _copy_across(_in_step_order(laid_out, port), result)
         return laid_out

@@ -16,7 +16,6 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from poolcli._version import __version__
@@ -26,6 +25,7 @@ from poolcli.plan.plan import Input, Stage
 from poolcli.run import worker
 from poolcli.run.blocks import Buffers, Claim, Made
 from poolcli.run.threads import check_interrupt
+from poolcli.storage.transaction import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -121,10 +121,11 @@ class Cluster:
                     f"worker {name} has {has}, and this is {__version__}. Install the same on all."
                 )
 
-    def check_paths(self, stages: Sequence[Stage], folder: Path) -> None:
+    def check_paths(self, stages: Sequence[Stage], workspace: Workspace) -> None:
+        folder = workspace.private
         remote = [stage for stage in stages if stage.suits_cluster]
         ends = [end for stage in remote for end in stage.sources]
-        ends += [stage.sink for stage in remote if stage.sink.is_shared]
+        ends += [sink for stage in remote for sink in stage.sinks if sink.is_shared]
         paths = [end.absolute if isinstance(end, Input) else folder for end in ends]
         expected = {str(path): worker.signature(str(path)) for path in paths}
         with self.reporting():
@@ -138,10 +139,10 @@ class Cluster:
                 )
 
     def supplier(
-        self, stage: Stage, folder: Path, numbers: Iterator[int], budget: Budget
+        self, stage: Stage, workspace: Workspace, numbers: Iterator[int], budget: Budget
     ) -> contextlib.closing[ClusterSupplier]:
         with self.reporting():
-            return contextlib.closing(ClusterSupplier(self, stage, folder, numbers, budget))
+            return contextlib.closing(ClusterSupplier(self, stage, workspace, numbers, budget))
 
     def threads(self) -> int:
         return sum(self.client.nthreads().values())
@@ -163,9 +164,15 @@ def _logging_failure(what: str) -> Iterator[None]:
         log.info("%s failed (%s).", what, _cause(error))
 
 
+def _returned_bytes(stage: Stage) -> int:
+    """Of one block, for the sinks that only the client writes."""
+    pairs = zip(stage.sinks, stage.sink_ports, strict=True)
+    return sum(port.block_bytes(stage.schedule.grid.block) for sink, port in pairs if not sink.is_shared)
+
+
 def _for_workers(stage: Stage, budget: Budget) -> Stage:
     """A worker runs as many blocks at once as its own threads and the memory allow, whatever the client has."""
-    memory = budget.memory if stage.sink.is_shared else budget.memory // 2
+    memory = budget.memory // 2 if _returned_bytes(stage) else budget.memory
     return stage.within(replace(budget, memory=memory, threads=_MOST_WORKER_THREADS))
 
 
@@ -179,12 +186,12 @@ class ClusterSupplier:
     """Keeps a bounded window of blocks submitted, and hands them out in order."""
 
     def __init__(
-        self, cluster: Cluster, stage: Stage, folder: Path, numbers: Iterator[int], budget: Budget
+        self, cluster: Cluster, stage: Stage, workspace: Workspace, numbers: Iterator[int], budget: Budget
     ) -> None:
         self._cluster = cluster
         self._numbers = numbers
         self._token = uuid.uuid4().hex
-        self._parcel = pickle.dumps((_for_workers(stage, budget), folder))
+        self._parcel = pickle.dumps((_for_workers(stage, budget), workspace))
         if len(self._parcel) > _SMALL_PARCEL_BYTES:
             # A large header travels once to each worker. Unlike scattered data, a task outlives its worker.
             with warnings.catch_warnings(action="ignore"):
@@ -192,8 +199,8 @@ class ClusterSupplier:
         self._submitted: collections.deque[tuple[int, Any]] = collections.deque()
         self._stopped = threading.Event()
         # Blocks that come back wait in the workers' memory until they are fetched, and get half of it.
-        block_bytes = stage.sink_port.block_bytes(stage.schedule.grid.block)
-        self._most = 2**20 if stage.sink.is_shared else max(budget.memory // (2 * block_bytes), 1)
+        returned = _returned_bytes(stage)
+        self._most = max(budget.memory // (2 * returned), 1) if returned else 2**20
         self._window = 1
         self._counted_at = self._staffed_at = -math.inf
         self._count_workers()

@@ -22,6 +22,7 @@ import numpy as np
 from poolcli.errors import OutputError, TooLittleMemory, writing
 from poolcli.model.grid import chunk_batches
 from poolcli.model.operation import Operation
+from poolcli.model.volume import Region
 from poolcli.options import Options
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Destination, Output, Plan, Spool, Stage
@@ -185,6 +186,11 @@ def _outdated_in_version_1(plan: Plan, stage: Stage) -> bool:
     )
 
 
+def _outputs(stage: Stage, block: int) -> list[tuple[Output, Region]]:
+    pairs = zip(stage.sinks, stage.sink_regions(block), strict=True)
+    return [(sink, region) for sink, region in pairs if isinstance(sink, Output)]
+
+
 def _size_and_time(path: str) -> list[int]:
     status = os.stat(path)
     return [status.st_size, status.st_mtime_ns]
@@ -290,6 +296,7 @@ class DiskJournal(Journal):
             transaction.pending,
             plan.outputs[-1].path,
         )
+        self._workspace = transaction.workspace
         self._flushed_at, self._flushed_since = time.monotonic(), 0.0
         path = self._folder / _LOG
         path.touch()
@@ -332,7 +339,7 @@ class DiskJournal(Journal):
             # The first level shows whether the input is still read as the same type and shape.
             try:
                 if self._store.exists():
-                    plan.outputs[0].join(self._folder).close()
+                    plan.outputs[0].join(self._workspace).close()
             except OutputError:
                 return False
         return True
@@ -353,8 +360,8 @@ class DiskJournal(Journal):
         needed: list[object] = []
         for index, stage in reversed(list(enumerate(self._stages))):
             # A spool is removed once it has been read, but a block that is done again needs it.
-            spool = stage.sink
-            if isinstance(spool, Spool) and spool in needed and not (self._folder / spool.name).exists():
+            spools = [sink for sink in stage.sinks if isinstance(sink, Spool) and sink in needed]
+            if not all((self._folder / spool.name).exists() for spool in spools):
                 void.add(index)
             if index in void and self.done(index):
                 self._write(f"{index} again")
@@ -406,13 +413,16 @@ class DiskJournal(Journal):
 
     def _is_stored(self, stage: Stage, block: int, size: int | None) -> bool:
         """Version 1 has no size, so a chunk that was left out for its zeros cannot be told from a lost one."""
-        if not isinstance(sink := stage.sink, Output):
-            return True
-        region = stage.sink_region(block)
         if size is not None:
-            return sink.stored_bytes(self._folder, region) == size
-        chunks = chunk_batches(region, sink.layout.access.chunks or sink.volume.storage_shape, 1)
-        return all(sink.stored_bytes(self._folder, chunk) for chunk, _ in chunks)
+            return self._stored_bytes(stage, block) == size
+        return all(
+            sink.stored_bytes(self._workspace, chunk)
+            for sink, region in _outputs(stage, block)
+            for chunk, _ in chunk_batches(region, sink.layout.access.chunks or sink.volume.storage_shape, 1)
+        )
+
+    def _stored_bytes(self, stage: Stage, block: int) -> int:
+        return sum(sink.stored_bytes(self._workspace, region) for sink, region in _outputs(stage, block))
 
     def _write(self, text: str) -> None:
         line = f"{text}\n".encode()
@@ -428,10 +438,7 @@ class DiskJournal(Journal):
             )
 
     def _record_block(self, stage: int, block: int) -> None:
-        sink, region = self._stages[stage].sink, self._stages[stage].sink_region(block)
-        self._write(
-            f"{stage} {block} {sink.stored_bytes(self._folder, region) if isinstance(sink, Output) else 0}"
-        )
+        self._write(f"{stage} {block} {self._stored_bytes(self._stages[stage], block)}")
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.flush()
 

@@ -74,7 +74,7 @@ def run(
             sidecars.check()
             with _cluster(options) as cluster, _transaction(plan, sidecars.names) as transaction:
                 with open_journal(transaction, plan, opened, saved) as journal:
-                    run_stages(plan, opened, transaction.folder, journal, cluster, budget, progress)
+                    run_stages(plan, opened, transaction.workspace, journal, cluster, budget, progress)
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from poolcli.errors import InputError, reading, writing
@@ -19,6 +18,7 @@ from poolcli.run.blocks import BlockMaker, Buffers, Claim, Made, Supplier
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import Journal
 from poolcli.run.threads import check_interrupt, run_together
+from poolcli.storage.transaction import Workspace
 
 if TYPE_CHECKING:
     from poolcli.run.cluster import Cluster
@@ -32,24 +32,24 @@ Progress = Callable[[float, int], None]
 def run_stages(
     plan: Plan,
     opened: Sequence[OpenInput],
-    folder: Path,
+    workspace: Workspace,
     journal: Journal,
     cluster: Cluster | None,
     budget: Budget,
     progress: Progress,
 ) -> None:
     if cluster:
-        cluster.check_paths(plan.stages, folder)
+        cluster.check_paths(plan.stages, workspace)
     if not journal.blocks_reused:
         guards.check_room(plan)
-    weights = [sum(port.nbytes for port in (*stage.source_ports, stage.sink_port)) for stage in plan.stages]
+    weights = [sum(port.nbytes for port in (*stage.source_ports, *stage.sink_ports)) for stage in plan.stages]
     size = plan.inputs[0].volume.nbytes
     for index, stage in enumerate(plan.stages):
         grid = stage.schedule.grid
         share = weights[index] / sum(weights) / grid.count
         progress(share * journal.done(index), size)
-        if journal.is_closed(index) and isinstance(stage.sink, Spool):
-            continue
+        # A finished spool may have been read and removed.
+        ends = [end for end in stage.sinks if not (journal.is_closed(index) and isinstance(end, Spool))]
         _log_stage(index, stage)
 
         def finished(number: int, made: Made, index: int = index, share: float = share) -> None:
@@ -57,24 +57,27 @@ def run_stages(
             progress(share, size)
 
         with contextlib.ExitStack() as stack, _blaming_changes(opened):
-            with writing(stage.sink.path):
-                sink = stack.enter_context(contextlib.closing(stage.sink.create(folder)))
+            with writing(stage.path):
+                sinks = [stack.enter_context(contextlib.closing(end.create(workspace))) for end in ends]
             if not journal.is_closed(index):
                 numbers = journal.pending(index)
                 if cluster and stage.suits_cluster:
-                    supplier: Supplier = stack.enter_context(cluster.supplier(stage, folder, numbers, budget))
+                    supplier: Supplier = stack.enter_context(
+                        cluster.supplier(stage, workspace, numbers, budget)
+                    )
                 else:
                     supplier = BlockMaker(
-                        stage, [*_sources(stage, opened, folder, stack)], numbers, journal.census.has_room
+                        stage, [*_sources(stage, opened, workspace, stack)], numbers, journal.census.has_room
                     )
-                Pipeline(stage, supplier, sink, finished).run()
+                Pipeline(stage, supplier, sinks, finished).run()
                 _verify(plan, stage, opened)
-            with writing(stage.sink.path):
-                sink.finish()
+            with writing(stage.path):
+                for sink in sinks:
+                    sink.finish()
                 journal.close_stage(index)
         for source in stage.sources:
             if isinstance(source, Spool):
-                (folder / source.name).unlink(missing_ok=True)
+                (workspace.private / source.name).unlink(missing_ok=True)
     check_interrupt()
 
 
@@ -85,14 +88,14 @@ def _log_stage(index: int, stage: Stage) -> None:
 
 
 def _sources(
-    stage: Stage, opened: Sequence[OpenInput], folder: Path, stack: contextlib.ExitStack
+    stage: Stage, opened: Sequence[OpenInput], workspace: Workspace, stack: contextlib.ExitStack
 ) -> Iterator[Source]:
     for file in stage.sources:
         with reading(file.path):
             if isinstance(file, Input):
                 yield file.cut(next(each.source for each in opened if each.input.location is file.location))
             else:
-                yield stack.enter_context(file.open(folder))
+                yield stack.enter_context(file.open(workspace))
 
 
 def _verify(plan: Plan, stage: Stage, opened: Sequence[OpenInput]) -> None:
@@ -123,11 +126,12 @@ class Pipeline:
     """The threads of one stage. Only claiming a block and storing it take turns."""
 
     def __init__(
-        self, stage: Stage, supplier: Supplier, sink: Sink, finished: Callable[[int, Made], None]
+        self, stage: Stage, supplier: Supplier, sinks: Sequence[Sink], finished: Callable[[int, Made], None]
     ) -> None:
         self._stage = stage
         self._supplier = supplier
-        self._sink = sink
+        self._sinks = sinks
+        self._is_ordered = any(port.access.ordered for port in stage.sink_ports)
         self._finished = finished
         self._claiming = threading.Lock()
         self._storing = threading.Condition()
@@ -155,24 +159,31 @@ class Pipeline:
             return claim and (self._claimed - 1, claim)
 
     def _work(self) -> None:
-        stage, buffers = self._stage, Buffers()
-        port = stage.sink_port
-        while claimed := self._claim(buffers):
-            turn, (number, produce) = claimed
-            made = produce()
-            with writing(stage.sink.path):
-                encoded = None
-                if made.block is not None:
-                    encoded = self._sink.encode(stage.sink_region(number), made.block)
-                with self._storing:
-                    while port.access.ordered and self._stored != turn and not self._stopped:
-                        self._storing.wait()
-                    if self._stopped and (port.access.ordered or encoded is not None):
-                        return
-                    if encoded is not None:
-                        self._sink.store(encoded)
-                    self._stored += 1
-                    self._storing.notify_all()
-                    self._finished(number, made)
-            del made, encoded, produce, claimed
+        buffers = Buffers()
+        while self._take_block(buffers):
+            pass
         scratch.trim(2**20)
+
+    def _take_block(self, buffers: Buffers) -> bool:
+        """False if there was none left, or the stage has stopped."""
+        if not (claimed := self._claim(buffers)):
+            return False
+        turn, (number, produce) = claimed
+        made, regions = produce(), self._stage.sink_regions(number)
+        with writing(self._stage.path):
+            encoded = [
+                (sink, coded)
+                for sink, region, block in zip(self._sinks, regions, made.blocks, strict=True)
+                if block is not None and (coded := sink.encode(region, block)) is not None
+            ]
+            with self._storing:
+                while self._is_ordered and self._stored != turn and not self._stopped:
+                    self._storing.wait()
+                if self._stopped and (self._is_ordered or encoded):
+                    return False
+                for sink, coded in encoded:
+                    sink.store(coded)
+                self._stored += 1
+                self._storing.notify_all()
+                self._finished(number, made)
+        return True

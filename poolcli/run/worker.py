@@ -17,15 +17,15 @@ from poolcli.run.blocks import BlockMaker, Buffers, Made
 
 class _OpenStage:
     def __init__(self, parcel: bytes) -> None:
-        self._stage, folder = pickle.loads(parcel)
+        self._stage, workspace = pickle.loads(parcel)
         with contextlib.ExitStack() as files:
-            sources = [files.enter_context(source.open(folder)) for source in self._stage.sources]
+            sources = [files.enter_context(source.open(workspace)) for source in self._stage.sources]
             self._maker = BlockMaker(self._stage, sources)
-            self._sink = None
-            if self._stage.sink.is_shared:
-                with writing(self._stage.sink.path):
-                    self._sink = self._stage.sink.join(folder)
-                files.callback(self._sink.close)
+            with writing(self._stage.path):
+                self._sinks = [
+                    files.enter_context(contextlib.closing(end.join(workspace))) if end.is_shared else None
+                    for end in self._stage.sinks
+                ]
             self._files = files.pop_all()
         # However many threads the worker has, only as many blocks run as --memory allows.
         self._free = [Buffers() for _ in range(self._stage.schedule.in_flight)]
@@ -49,13 +49,15 @@ class _OpenStage:
     def run(self, number: int) -> Made:
         region = self._stage.schedule.grid.region(number)
         with self._buffers() as buffers:
-            block, values = self._maker.make(region, {}, buffers)
-            assert block is not None
-            if self._sink is None:
-                return Made(block.copy(), values)
-            with writing(self._stage.sink.path):
-                self._sink.encode(self._stage.sink_region(number), block)
-            return Made(None, values)
+            blocks, values = self._maker.make(region, {}, buffers)
+            returned = []
+            for sink, part, block in zip(self._sinks, self._stage.sink_regions(number), blocks, strict=True):
+                assert block is not None
+                returned.append(None if sink else block.copy())
+                if sink:
+                    with writing(self._stage.path):
+                        sink.encode(part, block)
+            return Made(returned, values)
 
     def drop_idle_buffers(self) -> None:
         with self._changed:

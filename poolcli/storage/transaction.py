@@ -18,7 +18,7 @@ import sys
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from poolcli.errors import OutputError, writing
 from poolcli.storage import disk, local
@@ -35,6 +35,17 @@ _INTENT = "revealing"
 """Lists the files of a commit that takes several steps, so that any run can undo it."""
 _LONGEST_STEM = 32 if sys.platform == "win32" else 200  # A whole path may be limited to 260 characters there.
 _LONGEST_TURN_SECONDS = 5.0
+
+
+class Workspace(NamedTuple):
+    """Where a run may write until its commit."""
+
+    private: Path
+    """On this machine, for spools and the journal."""
+    shared: Path
+    """For scratch arrays, which every worker reaches."""
+    pending: Path
+    """The output."""
 
 
 class Transaction:
@@ -56,6 +67,10 @@ class Transaction:
     def pending(self) -> Path:
         """Where to write the output."""
         return self.folder / PENDING / self._output.name
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.folder, self.folder, self.pending)
 
     def __enter__(self) -> Self:
         try:
