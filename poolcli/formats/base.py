@@ -1,6 +1,7 @@
 """The contract between the engine and a file format.
 
-A format is a module, listed in `registry.py`, with the three functions of `FormatModule`.
+A format is a module, listed in `registry.py`, with the three functions of `FormatModule`. One that can
+only be read has just the first.
 """
 
 from __future__ import annotations
@@ -157,6 +158,13 @@ class FormatModule(Protocol):
 
     def create_sink(self, layout: Layout, path: Path) -> Sink:
         """Start the output at `path`: the final name, but in a private folder that it may fill."""
+
+
+class StackModule(FormatModule, Protocol):
+    """A format that is a folder of slices."""
+
+    def is_stack(self, folder: Path, names: Sequence[str]) -> bool:
+        """Whether these files are slices, and not each a volume or a figure, going by a few headers."""
 
 
 class PyramidModule(FormatModule, Protocol):

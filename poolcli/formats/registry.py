@@ -5,13 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from poolcli.errors import InputError, UsageError, missing_extra, reading
-from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StoreModule
+from poolcli.errors import InputError, ResourceError, UsageError, missing_extra, reading
+from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StackModule, StoreModule
 from poolcli.formats.fitting import RGB
+from poolcli.formats.slices import is_numbered_stack
 from poolcli.formats.streams import open_content
 from poolcli.model.metadata import Entry
 from poolcli.storage.location import Location, lies_within
@@ -19,6 +21,7 @@ from poolcli.storage.location import Location, lies_within
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _SNIFF_BYTES = 4096
+_SERIAL_NAME = re.compile(r"[^.]*[0-9][^.]*|.*\.[0-9]+")
 _BIDS_LABEL_ENDINGS = ("_dseg", "_mask")
 
 
@@ -35,6 +38,10 @@ class Format:
     """Files, any of which marks a folder as this format. All that is in such a folder belongs to it."""
     slice_suffixes: tuple[str, ...] = ()
     """It is a folder of files with these endings."""
+    self_placing: bool = False
+    """Each slice says where it lies, so its name means nothing, and may lack a suffix."""
+    written_as: str | None = None
+    """It can only be read, and this is the suffix that its outputs in a batch get."""
     pair: tuple[str, str] | None = None
     """The extensions of bare voxels and of the header beside them, if either name stands for both."""
     picked_by: str | None = None
@@ -59,6 +66,17 @@ class Format:
     def is_folder(self) -> bool:
         return bool(self.markers or self.slice_suffixes)
 
+    def claims(self, name: str) -> bool:
+        """Whether a file of this name, in a folder of this format, is taken for part of the volume."""
+        if self.markers:
+            return True
+        is_bare = self.self_placing and _SERIAL_NAME.fullmatch(name)
+        return not name.startswith(".") and bool(is_bare or name.lower().endswith(self.slice_suffixes))
+
+    def marks(self, start: bytes) -> bool:
+        """Whether a file that starts with these bytes has this format's magic."""
+        return any(start.startswith(mark, at) for at, mark in self.magic)
+
     @property
     def module(self) -> FormatModule:
         try:
@@ -77,6 +95,11 @@ class Format:
     def store(self) -> StoreModule:
         assert self.shares_writing
         return cast(StoreModule, self.module)
+
+    @property
+    def stack(self) -> StackModule:
+        assert self.slice_suffixes
+        return cast(StackModule, self.module)
 
 
 # MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
@@ -155,6 +178,8 @@ FORMATS = (
         slice_suffixes=(".tif", ".tiff", ".btf", ".tf8"),
         keeps_scaling=True,
     ),
+    Format("png-slices", "pictures.png", (), slice_suffixes=(".png",), written_as=".tif"),
+    Format("jpeg-slices", "pictures.jpeg", (), slice_suffixes=(".jpg", ".jpeg"), written_as=".tif"),
     Format(
         "ome-zarr",
         "zarr",
@@ -192,12 +217,18 @@ def stem_of(name: str) -> str:
 
 
 def split_name(path: Path) -> tuple[str, str]:
-    """A file's or folder's stem, and the suffix that gives another its format."""
-    length = len(known_suffix(path.name))
-    if not length and os.path.isdir(path):
-        return path.name, (marked_format(path) or _BY_SUFFIX[FOLDER]).suffixes[0]
-    split = len(path.name) - (length or len(path.suffix))
-    return path.name[:split], path.name[split:]
+    """A file's or folder's stem, and the suffix that gives another its format, or one that can be written."""
+    if suffix := known_suffix(path.name):
+        return path.name[: -len(suffix)], _BY_SUFFIX[suffix].written_as or path.name[-len(suffix) :]
+    is_folder = os.path.isdir(path)
+    try:
+        with reading(path):
+            entry = input_format(path)
+    except InputError:  # It is reported when it is opened.
+        return (path.name, FOLDER) if is_folder else (path.stem, path.suffix)
+    if is_folder or entry.written_as:
+        return path.name, entry.written_as or entry.suffixes[0]
+    return path.stem, path.suffix
 
 
 def locate(spelled: str, pick: str | None = None) -> Location:
@@ -221,7 +252,11 @@ def output_format(spelled: str) -> tuple[Format, str]:
     if not suffix:
         usual = ".nii, .nii.gz, .tif, .ome.tif, .h5, .npy, .zarr, .mrc, .nrrd, .mgz or .mat"
         raise UsageError(f"{spelled}: the name gives no format. End it in {usual}, or in / for TIFF slices.")
-    return _BY_SUFFIX[suffix], suffix
+    if (entry := _BY_SUFFIX[suffix]).written_as:
+        raise UsageError(
+            f"{spelled}: the {entry.name} format can only be read. End the name in {entry.written_as}, say."
+        )
+    return entry, suffix
 
 
 def last_file(path: Path) -> Path:
@@ -240,7 +275,9 @@ def last_file(path: Path) -> Path:
 
 
 def could_be_slice(path: Path) -> bool:
-    return any(path.name.lower().endswith(entry.slice_suffixes) for entry in FORMATS)
+    """Whether a file of this name would be read as a slice of its folder."""
+    entry = _format_of_slices(path.parent, _file_names(path.parent))
+    return bool(entry and not entry.self_placing and entry.claims(path.name))
 
 
 def is_named_as_labels(path: Path) -> bool:
@@ -266,7 +303,7 @@ def input_format(path: Path) -> Format:
     """The format of an input: the one its suffix names, unless the content is plainly another."""
     named = _BY_SUFFIX.get(known_suffix(path.name))
     if path.is_dir():
-        return marked_format(path) or (named if named and named.is_folder else _format_of_slices(path))
+        return _format_of_folder(path, named)
     if not path.is_file():
         raise (
             InputError(path, "it is not a regular file. Check the path.") if path.exists() else missing(path)
@@ -277,7 +314,7 @@ def input_format(path: Path) -> Format:
         start = file.read(_SNIFF_BYTES)
     if not start:
         raise InputError(path, "the file is empty. Copy or export it again.")
-    found = [entry for entry in FORMATS if any(start.startswith(mark, at) for at, mark in entry.magic)]
+    found = [entry for entry in FORMATS if entry.marks(start)]
     if named and (named in found or not found):
         return named
     if not found:
@@ -285,18 +322,86 @@ def input_format(path: Path) -> Format:
     return found[0]
 
 
-def _format_of_slices(folder: Path) -> Format:
+def _format_of_folder(folder: Path, named: Format | None) -> Format:
+    if entry := marked_format(folder) or (named if named and named.markers else None):
+        return entry
+    if entry := _format_of_slices(folder, _file_names(folder)):
+        return entry
+    raise InputError(
+        folder,
+        "it holds no TIFF, PNG, JPEG or DICOM slices and is not a Zarr store. "
+        "Name the files in it instead, or give --recursive with --out-dir.",
+    )
+
+
+def _file_names(folder: Path) -> list[str]:
     with os.scandir(folder) as entries:
-        for name in (each.name.lower() for each in entries):
-            if entry := next((each for each in FORMATS if name.endswith(each.slice_suffixes)), None):
-                return entry
-    raise InputError(folder, "it holds no TIFF files and is not a Zarr store. Name the files in it instead.")
+        return [entry.name for entry in entries if not entry.is_dir()]
+
+
+def _format_of_slices(folder: Path, names: Sequence[str]) -> Format | None:
+    """The kind that the folder has most files of. Pictures beside other slices are only their previews."""
+    counts = {}
+    for entry in FORMATS:
+        own = sorted(filter(entry.claims, names)) if entry.slice_suffixes else []
+        probed = dict.fromkeys([*own[len(own) // 2 :][:1], *own[-1:], *own[:1]])
+        if own and (not entry.self_placing or any(_has_magic(folder / name, entry) for name in probed)):
+            counts[entry] = len(own)
+    return max(
+        counts, key=lambda entry: (counts[entry] > 1 and bool(entry.suffixes), counts[entry]), default=None
+    )
+
+
+def _has_magic(path: Path, entry: Format) -> bool:
+    """A file that cannot be read, such as a link to data that was never fetched, goes by its suffix."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return known_suffix(path.name) in entry.suffixes
+    with reading(path), path.open("rb") as file:
+        return entry.marks(file.read(_SNIFF_BYTES))
+
+
+def folder_format(folder: Path, names: Sequence[str]) -> Format | None:
+    """The format of a folder that is one volume in a tree, given the names of its files. It reads few of them.
+
+    Files that the format does not claim may be volumes of their own. A damaged stack still counts, so that
+    opening it reports the damage.
+    """
+    if store := next((each for each in FORMATS if any(name in names for name in each.markers)), None):
+        return store
+    entry = _format_of_slices(folder, names)
+    if entry is None:
+        return None
+    own = list(filter(entry.claims, names))
+    beside_volumes = any(known_suffix(name) and not entry.claims(name) for name in names)
+    if not (entry.self_placing or is_numbered_stack(own, beside_volumes)):
+        return None
+    try:
+        with reading(folder):
+            return entry if entry.stack.is_stack(folder, sorted(own)) else None
+    except (InputError, ResourceError):
+        return entry
+
+
+def is_volume_file(path: Path) -> bool:
+    """Whether a file in a tree, which its folder's format does not claim, is a volume by itself."""
+    named = _BY_SUFFIX.get(known_suffix(path.name))
+    if named and not named.self_placing:
+        return True
+    for entry in FORMATS:
+        if entry.self_placing and entry.claims(path.name) and (named or _has_magic(path, entry)):
+            try:
+                return bool(list_arrays(path))
+            except (InputError, ResourceError):
+                return True
+    return False
 
 
 def _unknown(path: Path, start: bytes) -> InputError:
     for name, at, magic, tool in _UNREAD:
         if start.startswith(magic, at):
             return InputError(path, f"it is {name}, which poolcli cannot read. Convert it with {tool}.")
+    if any(entry.claims(path.name) for entry in FORMATS if entry.slice_suffixes and not entry.suffixes):
+        return InputError(path, f"it is one picture. If it is a slice, give its folder, {path.parent}.")
     if b"<SpimData" in start:
         stated = re.search(rb"<hdf5\b[^>]*>([^<]+)<", start)
         voxels = stated and path.parent / stated[1].decode(errors="replace").strip()

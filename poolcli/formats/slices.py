@@ -7,14 +7,16 @@ import math
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from poolcli.errors import InputError
 from poolcli.formats.base import Source
-from poolcli.model.volume import Region, Shape
+from poolcli.model.access import Access
+from poolcli.model.volume import Region, Shape, Volume
 
 _NUMBER = re.compile(r"([0-9]+)")
 _MARK = re.compile(
@@ -23,6 +25,11 @@ _MARK = re.compile(
 # Light-sheet software names slices by stage position. Wide, even steps are that, and not lost files.
 _MIN_POSITION_STEP = 5
 _MIN_POSITIONS = 4
+_COUNTS_OTHER_THINGS = re.compile(
+    r"(?<![a-z])(pos|position|sub|subj|subject|patient|case|fig|figure|plot|screenshot)[ _=-]?$"
+)
+_MIN_STACK, _MIN_STACK_BESIDE_VOLUMES = 3, 10
+_DECODED_COPIES = 4  # The file's bytes, the decoder's own image, the array, and a converted copy.
 
 
 class StackSource(Source):
@@ -39,6 +46,28 @@ class StackSource(Source):
         parts = out.reshape(-1, *out.shape[len(self.stack) :] or (1,))
         for number, part in zip(slice_numbers(self.stack, region), parts, strict=True):
             self.read_slice(number, region, part)
+
+
+class DecodedStack(StackSource):
+    """A stack whose slices can only be decoded whole. A slice is `y x`, or `y x c` in colour."""
+
+    def __init__(self, volume: Volume) -> None:
+        self.volume = volume
+        self.stack = volume.shape[: volume.axes.index("y")]
+        plane = volume.shape[len(self.stack) :]
+        call_bytes = _DECODED_COPIES * math.prod(plane) * volume.dtype.itemsize
+        self.access = Access(chunks=(*[1] * len(self.stack), *plane), call_bytes=call_bytes)
+
+    @abstractmethod
+    def decode(self, number: int) -> np.ndarray:
+        """One whole slice."""
+
+    def read_slice(self, number: int, region: Region, out: np.ndarray) -> None:
+        out[...] = self.decode(number)[region[len(self.stack) :]]
+
+
+def odd_slice(path: Path, problem: str) -> InputError:
+    return InputError(path, f"{problem}. Move it out of the folder, or export it like the others.")
 
 
 def slice_numbers(stack: Shape, region: Region) -> Iterator[int]:
@@ -60,6 +89,25 @@ def list_slices(folder: Path, suffixes: tuple[str, ...]) -> list[str]:
             if entry.name.lower().endswith(suffixes) and not entry.name.startswith(".") and not entry.is_dir()
         ]
     return sorted(names, key=lambda name: (_parts(name), name))
+
+
+def is_numbered_stack(names: Sequence[str], beside_volumes: bool) -> bool:
+    """Whether most names count slices, if with gaps. A few numbered images beside volumes are figures."""
+    parts = [_parts(name) for name in names]
+    words, count = Counter(tuple(each[::2]) for each in parts).most_common(1)[0]
+    if count < (_MIN_STACK_BESIDE_VOLUMES if beside_volumes else _MIN_STACK) or 2 * count <= len(names):
+        return False
+    fields = zip(*(each[1::2] for each in parts if tuple(each[::2]) == words), strict=True)
+    counters = [
+        (str(word), sorted(set(map(int, field))))
+        for word, field in zip(words, fields, strict=False)
+        if len(set(field)) > 1
+    ]
+    if not counters or any(_COUNTS_OTHER_THINGS.search(word) for word, _ in counters):
+        return False
+    numbers = max((numbers for _, numbers in counters), key=len)
+    steps = Counter(later - earlier for earlier, later in itertools.pairwise(numbers))
+    return 2 * steps[1] >= steps.total() or 2 * max(steps.values()) > steps.total() > 1
 
 
 def check_numbering(folder: Path, names: list[str]) -> tuple[str | None, list[str]]:

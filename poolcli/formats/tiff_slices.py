@@ -7,6 +7,7 @@ import html
 import itertools
 import re
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import Layout, Sink, Source, Target
 from poolcli.formats.fitting import move_axes
 from poolcli.formats.raw import RawSink
-from poolcli.formats.slices import check_numbering, list_slices
+from poolcli.formats.slices import check_numbering, list_slices, odd_slice
 from poolcli.formats.tiff import descriptions
 from poolcli.formats.tiff import layout as tiff_layout
 from poolcli.formats.tiff.header import imagej_entry
@@ -67,14 +68,27 @@ def open_source(path: Path, pick: str | None) -> Source:
     return source
 
 
+def is_stack(folder: Path, names: Sequence[str]) -> bool:
+    shapes = set()
+    for name in names[len(names) // 2 - 1 :][:2]:
+        with Directories(folder / name) as file:
+            series, *others = Contents(file, {}, len(names)).major
+            if len({page.path for page in series.checked_pages(file.path)}) > 1:
+                return True
+        long_axes = {axis for axis, length in zip(series.axes, series.shape, strict=True) if length > 1}
+        if others or long_axes - set("YXSC"):
+            return False
+        shapes.add(series.shape)
+    return len(shapes) == 1
+
+
 def _slice_pages(
     file: Directories, first: Series, codings: Codings, curve: list[bytes], count: int
 ) -> list[Page]:
     """The pages of a further slice, which must be like the first."""
-    advice = "Move it out of the folder, or export it like the others."
     description = file.description(file.first)
     if _VALUE_CALIBRATION.findall(description) != curve:
-        raise InputError(file.path, f"its values are calibrated unlike those of the first slice. {advice}")
+        raise odd_slice(file.path, "its values are calibrated unlike those of the first slice")
     # A lone page like the first needs no second opinion from tifffile.
     lone = (
         len(file.chain()) == 1
@@ -93,7 +107,7 @@ def _slice_pages(
             if ours == theirs
             else f"it is {ours}, but the first slice is {theirs}"
         )
-        raise InputError(file.path, f"{problem}. {advice}")
+        raise odd_slice(file.path, problem)
     return series.checked_pages(file.path)
 
 

@@ -110,7 +110,7 @@ def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
                     output,
                     f"it {relation} the input {source}, which is never overwritten. Choose another name.",
                 )
-        if not own and registry.could_be_slice(output) and identity(output.parent) in known.values():
+        if not own and identity(output.parent) in known.values() and registry.could_be_slice(output):
             raise OutputError(output, "it would become a slice of its input. Write it to another folder.")
         for store in stores:
             if known[store] in folders_above(output):

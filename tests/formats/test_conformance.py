@@ -39,7 +39,9 @@ def noise(shape, dtype="u2"):
 
 
 def test_every_format_is_covered():
-    assert {registry.output_format(name)[0] for name, _ in VARIANTS} == set(registry.FORMATS)
+    assert {registry.output_format(name)[0] for name, _ in VARIANTS} == {
+        entry for entry in registry.FORMATS if not entry.written_as
+    }
 
 
 @every_variant

@@ -1,0 +1,1 @@
+"""Folders of PNG or JPEG files, one for each slice of a stack."""
