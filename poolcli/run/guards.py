@@ -13,8 +13,9 @@ from poolcli.options import Options
 from poolcli.plan.plan import Destination, Output, Plan
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import read_saved, refuse_saved_work
+from poolcli.run.overwrites import refuse_inputs
 from poolcli.storage import disk
-from poolcli.storage.location import folders_above, identity, is_empty_folder
+from poolcli.storage.location import is_empty_folder
 from poolcli.storage.transaction import Transaction, sweep
 
 
@@ -96,25 +97,6 @@ def _refuse_open_inputs(output: Output, opened: Sequence[OpenInput]) -> list[Pat
 
 def _paths(output: Output) -> list[Path]:
     return [output.path.parent / name for name in output.layout.files]
-
-
-def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
-    known = {source: found for source in inputs if (found := identity(source))}
-    stores = [source for source in known if os.path.isdir(source) and registry.marked_format(source)]
-    for output in outputs:
-        own, is_folder = identity(output), os.path.isdir(output)
-        for source, found in known.items() if own else ():
-            if own == found or (is_folder and own in folders_above(source)):
-                relation = "is" if own == found else "holds"
-                raise OutputError(
-                    output,
-                    f"it {relation} the input {source}, which is never overwritten. Choose another name.",
-                )
-        if not own and identity(output.parent) in known.values() and registry.could_be_slice(output):
-            raise OutputError(output, "it would become a slice of its input. Write it to another folder.")
-        for store in stores:
-            if known[store] in folders_above(output):
-                raise OutputError(output, f"it lies inside the input {store}. Write it somewhere else.")
 
 
 def _check_preview(path: Path, inputs: Iterable[Path], options: Options) -> None:

@@ -37,7 +37,12 @@ def identity(path: Path) -> Identity | None:
 
 def canonical(path: Path) -> str:
     """The same for every spelling of a name that need not exist yet."""
-    name = os.path.normcase(os.path.realpath(path))
+    return folded(os.path.realpath(path))
+
+
+def folded(name: str) -> str:
+    """The same for names that this system does not tell apart."""
+    name = os.path.normcase(name)
     # The usual file systems of macOS ignore case, and how an accent is coded.
     return unicodedata.normalize("NFD", name).casefold() if sys.platform == "darwin" else name
 

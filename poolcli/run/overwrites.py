@@ -1,0 +1,59 @@
+"""Keeps outputs off inputs, for one run or a whole batch."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from poolcli.errors import OutputError
+from poolcli.formats import registry
+from poolcli.storage.location import Identity, folders_above, identity
+
+
+class InputGuard:
+    """Knows the outputs by their identity, so that checking an input takes no longer if they are many."""
+
+    def __init__(self, outputs: Iterable[Path], remedy: str = "Choose another name.") -> None:
+        self._remedy = remedy
+        self._existing: dict[Identity, Path] = {}
+        self._by_folder: dict[Path, list[Path]] = {}
+        for output in outputs:
+            self._by_folder.setdefault(output.parent, []).append(output)
+            if found := identity(output):
+                self._existing[found] = output
+        self._has_folders = any(map(os.path.isdir, self._existing.values()))
+
+    @functools.cached_property
+    def _within(self) -> dict[Identity | None, list[Path]]:
+        return {identity(folder): outputs for folder, outputs in self._by_folder.items()}
+
+    @functools.cached_property
+    def _one_below(self) -> dict[Identity, Path]:
+        return {above: first for first, *_ in self._by_folder.values() for above in folders_above(first)}
+
+    def protect(self, source: Path, described: str = "") -> None:
+        """Raise if an output would replace or change the file or folder."""
+        if (found := identity(source)) is None:
+            return
+        described = described or f"the input {source}"
+        for each in (found, *(folders_above(source) if self._has_folders else ())):
+            if output := self._existing.get(each):
+                relation = "is" if each == found else "holds"
+                raise OutputError(
+                    output, f"it {relation} {described}, which is never overwritten. {self._remedy}"
+                )
+        if not os.path.isdir(source):
+            return
+        if output := next(filter(registry.could_be_slice, self._within.get(found, ())), None):
+            relation = "is" if os.path.exists(output) else "would become"
+            raise OutputError(output, f"it {relation} a slice of {described}. Write it to another folder.")
+        if registry.marked_format(source) and found in self._one_below:
+            raise OutputError(self._one_below[found], f"it lies inside {described}. Write it somewhere else.")
+
+
+def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    guard = InputGuard(outputs)
+    for source in inputs:
+        guard.protect(source)
