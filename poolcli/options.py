@@ -351,6 +351,14 @@ class Options:
         metavar="DIR",
         commands=_BATCHED,
     )
+    recursive: bool = _setting(
+        "Batches",
+        "Take each folder as a tree, whose volumes go to the same paths under --out-dir.",
+        None,
+        "shell",
+        aliases=("-r",),
+        commands=_BATCHED,
+    )
     out_name: str | None = _setting(
         "Batches",
         "From {stem}, {suffix} and {parent}. Default: {stem}{suffix}.",

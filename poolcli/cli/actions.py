@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import gc
-import logging
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
-from poolcli.cli.output import Printer
+from poolcli.cli import slips
+from poolcli.cli.output import Printer, start_logging
 from poolcli.cli.progress import progress_bar
-from poolcli.errors import INTERRUPTED_STATUS, InputError, PoolError, UsageError, reading
+from poolcli.errors import INTERRUPTED_STATUS, InputError, PoolError, UsageError
 from poolcli.formats import registry
 from poolcli.formats.choice import SeveralArrays
 from poolcli.options import Command, Options, parse_options
-from poolcli.report import Report, describe_volume, failure_message, failure_report
-from poolcli.run import batch
+from poolcli.report import describe_volume, failure_message, failure_report
+from poolcli.run.guards import OutputExists
 from poolcli.run.inputs import OpenInput
 from poolcli.run.run import explain_shape, run
 
@@ -28,9 +27,7 @@ def act(command: Command, method: str | None, paths: Sequence[str], given: dict[
         gc.freeze()
         gc.enable()
     printer = Printer(as_json=bool(given.get("json")), quiet=bool(given.get("quiet")))
-    if given.get("verbose"):
-        logging.basicConfig(format="%(name)s: %(message)s")
-        logging.getLogger("poolcli").setLevel(logging.INFO)
+    start_logging(bool(given.get("verbose")))
     # Said at once, since so little memory can make a run look hung. Slurm's bare numbers are megabytes.
     if (memory := given.get("memory", "")).isdecimal() and 0 < int(memory) < 2**20:
         printer.warn(None, [f"--memory {memory} is in bytes. For mebibytes, give {memory}M."])
@@ -52,7 +49,7 @@ def act(command: Command, method: str | None, paths: Sequence[str], given: dict[
 
 
 def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
-    is_batch = options.out_dir is not None or options.from_list is not None
+    is_batch = options.out_dir is not None or options.from_list is not None or options.recursive
     inputs, output = (["X", "DZDY"], "DZDX") if options.command == "backward" else (["INPUT"], "OUTPUT")
     if options.out_name is not None and options.out_dir is None:
         raise UsageError("--out-name needs --out-dir.")
@@ -63,7 +60,9 @@ def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
             raise UsageError("--shape stands in for an input under --explain. Give --explain, and no file.")
         _one(options, [], paths, printer)
     elif is_batch:
-        _many(options, paths, printer)
+        from poolcli.cli.batches import run_batch
+
+        run_batch(options, paths, printer)
     elif len(paths) - len(inputs) in ((0, 1) if options.explain else (1,)):
         _one(options, paths[: len(inputs)], paths[len(inputs) :], printer)
     else:
@@ -74,6 +73,9 @@ def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
 
 def _one(options: Options, inputs: Sequence[str], outputs: Sequence[str], printer: Printer) -> None:
     source, output = next(iter(inputs), None), next(iter(outputs), None)
+    may_be_slip = len(inputs) == len(outputs) == 1
+    if may_be_slip:
+        slips.refuse_bare_folder(outputs[0])
     try:
         if options.shape is not None:
             report = explain_shape(options, options.shape, output)
@@ -83,34 +85,10 @@ def _one(options: Options, inputs: Sequence[str], outputs: Sequence[str], printe
     except Exception as error:
         if options.debug or isinstance(error, UsageError):
             raise
+        if may_be_slip and isinstance(error, OutputExists):
+            error = slips.explained(error, options, inputs[0], outputs[0])
         report = failure_report(options, source, output, error)
     printer.report(report)
-
-
-def _many(options: Options, paths: Sequence[str], printer: Printer) -> None:
-    if options.out_dir is None and not options.explain:
-        raise UsageError("--from-list needs --out-dir.")
-    if not paths and options.from_list is None:
-        raise UsageError("--out-dir needs at least one INPUT, or --from-list.")
-    inputs = list(paths)
-    if (listing := options.from_list) is not None:
-        with reading(listing):
-            inputs += batch.parse_path_list(
-                sys.stdin.buffer.read() if listing == "-" else Path(listing).read_bytes()
-            )
-    if options.preview and len(inputs) > 1:
-        raise UsageError("--preview draws one file, so it takes one input.")
-    tasks = [batch.Task(spelled, None) for spelled in inputs]
-    if options.out_dir is not None:
-        tasks = batch.name_outputs(inputs, options.out_dir, options)
-    with progress_bar(printer, len(tasks), shown=not options.explain) as bar:
-
-        def finished(report: Report) -> None:
-            bar.file_finished()
-            printer.report(report, brief=not options.explain)
-
-        batch.Batch(options, finished, bar.advance).run(tasks)
-    printer.summary()
 
 
 def _describe(options: Options, paths: Sequence[str], printer: Printer) -> None:

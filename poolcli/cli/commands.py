@@ -126,6 +126,7 @@ _add(
     _PATHS,
     "--voxel-size 2mm t1.nii.gz t1_2mm.nii.gz",
     "--voxel-size 2mm --size 96 scans/*.nii.gz --out-dir train",
+    "--voxel-size 2 --recursive study --out-dir study_2mm --preview check.png",
     default_method=_BY_THE_DATA,
 )
 _add(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import json
+import logging
 import os
 import re
 import sys
@@ -17,6 +18,12 @@ from poolcli.storage.local import is_closed_pipe
 Rows = Sequence[Sequence[str]]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def start_logging(verbose: bool) -> None:
+    if verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("poolcli").setLevel(logging.INFO)
 
 
 def _shape(shape: Sequence[int]) -> str:
@@ -53,6 +60,7 @@ class Printer:
         self.quiet = quiet
         self.has_failed = False
         self._statuses: collections.Counter[str] = collections.Counter()
+        self._last_failure = ""
 
     @staticmethod
     def printable(text: str) -> str:
@@ -96,7 +104,9 @@ class Printer:
         status, source, output = report["status"], report["input"], report["output"]
         self._statuses[status] += 1
         self.warn(source["path"], report.cautions)
-        if status == "failed":
+        # One cause may fail every file, as a scheduler that cannot be reached does.
+        if status == "failed" and report["error"] != self._last_failure:
+            self._last_failure = report["error"]
             self.error(report["error"])
         if self.as_json:
             self._write(sys.stdout, json.dumps(report))
@@ -146,18 +156,19 @@ class Printer:
         for remark in report.remarks:
             self._say(f"Note: {remark}")
 
-    def summary(self) -> None:
+    def summary(self, passed_over: int) -> None:
         total = self._statuses.total()
         counts = ", ".join(
             f"{self._statuses[status]} {status}"
             for status in ("written", "planned", "skipped", "failed")
             if self._statuses[status]
         )
+        others = f" Passed over {passed_over} other file{'s' * (passed_over != 1)}." * (passed_over > 0)
         if not self.quiet:
             # With --json, standard output holds nothing but its lines.
             self._write(
                 sys.stderr if self.as_json else sys.stdout,
-                f"{total} file{'s' * (total != 1)}: {counts or 'nothing to do'}.",
+                f"{total} file{'s' * (total != 1)}: {counts or 'nothing to do'}.{others}",
             )
 
     def description(self, volume: dict[str, Any], warnings: Sequence[str]) -> None:

@@ -246,6 +246,30 @@ def stop_signals() -> list[signal.Signals]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
+def can_fork() -> bool:
+    """Whether a copy of this process would work: on Linux, while it has one thread, counting those of libraries."""
+    with contextlib.suppress(OSError):
+        return sys.platform == "linux" and len(os.listdir("/proc/self/task")) == 1
+    return False
+
+
+@contextlib.contextmanager
+def shielding_children(start_method: str) -> Iterator[None]:
+    """Processes that are started meanwhile never feel Ctrl-C, which would show a traceback while they load."""
+    if sys.platform == "win32":
+        yield
+        return
+    if start_method == "spawn":
+        from multiprocessing import resource_tracker
+
+        resource_tracker.ensure_running()  # Its own start would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("POOLCLI_CACHE_DIR"):
         return Path(chosen)

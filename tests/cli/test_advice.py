@@ -41,8 +41,7 @@ def make_files():
         group.create_array(name, data=VALUES)
     for pages in (VALUES, VALUES[:, :8]):
         tifffile.imwrite("two.tif", pages, append=True)
-    os.makedirs("sub/slices")
-    Path("sub/slices/notes.txt").write_text("mine")
+    os.mkdir("sub")
     Path("sub/a.nhdr").write_text(
         "NRRD0004\ntype: uint8\ndimension: 2\nsizes: 4 4\nencoding: raw\ndata file: ../half.img\n"
     )
@@ -91,7 +90,7 @@ def suggestions(message):
         ("avg --factor 2 in.npy old.npy", 2),
         ("avg --factor 2 in.npy half.hdr", 1),
         ("avg --factor 2 --skip-existing in.npy half.hdr", 1),
-        *((f"avg --factor 2 in.npy {name}", 0) for name in ("two.h5", "two.mat", "two.zarr", "sub/slices/")),
+        *((f"avg --factor 2 in.npy {name}", 0) for name in ("two.h5", "two.mat", "two.zarr")),
         ("avg --factor 2 --skip-existing in.npy two.h5:/s1", 0),
     ],
 )

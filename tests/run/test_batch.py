@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 import pytest
 
-from poolcli.run import batch
+from poolcli.run.batch import running
 from tests import oracle
 from tests.command import invoke, posix_only
 from tests.formats.harness import ramp, save_nifti
@@ -187,8 +187,8 @@ def test_a_dry_run_creates_nothing():
 
 
 def test_small_files_run_side_by_side_within_one_memory(monkeypatch):
-    together, run_files = threading.Barrier(2, timeout=60), batch.run
-    monkeypatch.setattr(batch, "run", lambda *given: (together.wait(), run_files(*given))[1])
+    together, run_files = threading.Barrier(2, timeout=60), running.run
+    monkeypatch.setattr(running, "run", lambda *given: (together.wait(), run_files(*given))[1])
     names = scans("a.nii.gz", "b.nii.gz", shape=(64, 64, 48))
     for each in run(*names, "--out-dir", "out", "--threads", 2, "--memory", "16M"):
         assert each["memory_bytes"] <= 8 * 2**20

@@ -1,0 +1,1 @@
+"""Many files in one command: finding them, naming their outputs, and running them side by side."""

@@ -1,0 +1,173 @@
+"""Gives each input of a batch its output, and refuses a batch whose outputs would lose a file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from poolcli.errors import PoolError, UsageError
+from poolcli.formats import listing, registry
+from poolcli.options import Options
+from poolcli.plan.plan import Destination
+from poolcli.run.batch.sidecars import SidecarFinder
+from poolcli.run.batch.trees import Found
+from poolcli.run.inputs import OpenInput
+from poolcli.run.overwrites import InputGuard
+from poolcli.run.sidecars import beside
+from poolcli.storage.location import canonical, folded, identity
+
+_NAME_FIELDS = ("stem", "suffix", "parent")
+
+
+class Task(NamedTuple):
+    input: str
+    output: str | None
+    series: str | None = None
+    sidecars: tuple[str, ...] = ()
+    shares_stem: bool = False
+    """An earlier output has sidecars of the same names."""
+
+
+def make_tasks(inputs: Iterable[Found], options: Options) -> list[Task]:
+    tasks = list(_named(inputs, _template(options), options.out_dir))
+    _unnest(tasks)
+    _compare_outputs(tasks)
+    _refuse_inputs(tasks, options)
+    return tasks
+
+
+def file_of(spelled: str) -> Path:
+    """Without the name of any array."""
+    return registry.locate(spelled).path if ":" in spelled else Path(spelled)
+
+
+def _template(options: Options) -> str:
+    template = options.out_name or "{stem}" + (
+        registry.PYRAMID_SUFFIX if options.command == "pyramid" else "{suffix}"
+    )
+    try:
+        fields = {each[1:] for each in string.Formatter().parse(template) if each[1] is not None}
+    except ValueError:
+        fields = {("", "", None)}
+    if fields - {(name, "", None) for name in _NAME_FIELDS}:
+        raise UsageError(f"--out-name may hold {{stem}}, {{suffix}} and {{parent}}, not {template!r}.")
+    example = template.format(stem="a", suffix=registry.PYRAMID_SUFFIX, parent="b")
+    if ("suffix", "", None) not in fields:
+        Destination.parse(example, options)
+    else:  # Each input brings its own format, so only the form of the name can be checked.
+        Destination.split(example)
+    return template
+
+
+def _named(inputs: Iterable[Found], template: str, out_dir: str | None) -> Iterator[Task]:
+    finder = SidecarFinder()
+    for spelled, place, series in inputs:
+        path = os.path.abspath(file_of(spelled))
+        folder = os.path.dirname(path)
+        stem, suffix = registry.split_name(Path(path))
+        sidecars = finder.find(folder, stem)
+        if out_dir is None or place is None:
+            yield Task(spelled, None, series, sidecars)
+            continue
+        if series:
+            stem += "_" + re.sub(r"[^\w.-]+", "_", series)
+        name = template.format(stem=stem, suffix=suffix, parent=os.path.basename(folder))
+        yield Task(spelled, os.path.join(out_dir, place, name.lstrip("/" + os.sep)), series, sidecars)
+
+
+def _unnest(tasks: list[Task]) -> None:
+    """A folder of slices that would also hold other outputs, and so not appear whole, becomes one file."""
+    folders = {os.path.dirname(task.output.rstrip(registry.FOLDER)) for task in tasks if task.output}
+    holders = {above for folder in map(Path, folders) for above in (folder, *folder.parents)}
+    for number, task in enumerate(tasks):
+        if task.output and task.output.endswith(registry.FOLDER) and Path(task.output) in holders:
+            suffix = registry.output_format(task.output)[0].slice_suffixes[:1]
+            tasks[number] = task._replace(output=task.output.rstrip(registry.FOLDER) + "".join(suffix))
+
+
+def _compare_outputs(tasks: list[Task]) -> None:
+    """Refuse two inputs with one output, and mark those whose outputs differ only in their suffix."""
+    real_folder = functools.cache(lambda folder: canonical(Path(folder)))
+    claimed: dict[tuple[str, str], Task] = {}
+    stems: set[tuple[str, str]] = set()
+    for number, task in enumerate(tasks):
+        if task.output is None:
+            continue
+        # A pair's two names are one output.
+        spelled, name = os.path.split(registry.last_file(file_of(task.output)))
+        folder, name = real_folder(spelled), folded(name)
+        if (earlier := claimed.setdefault((folder, name), task)) is not task:
+            raise _clash(earlier, task)
+        if task.sidecars:
+            if (stem := (folder, registry.stem_of(name))) in stems:
+                tasks[number] = task._replace(shares_stem=True)
+            stems.add(stem)
+
+
+def _clash(earlier: Task, task: Task) -> UsageError:
+    if earlier.input == task.input and earlier.series == task.series:
+        return UsageError(
+            f"{task.input} is given twice, and would be written twice to {task.output}. Give it once."
+        )
+    first, second = file_of(earlier.input), file_of(task.input)
+    if first == second:
+        remedy = "Give each array of a file its own run."
+    elif first.parent.name == second.parent.name:
+        remedy = "Rename one, or give each a run with its own --out-dir."
+    else:
+        remedy = "Tell them apart with --out-name, as in '{parent}_{stem}{suffix}'."
+    return UsageError(f"{earlier.input} and {task.input} would both be written to {task.output}. {remedy}")
+
+
+def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
+    """A run guards its own input. This guards each from the other runs, whose turn may come first."""
+    is_folder = functools.cache(os.path.isdir)
+    at_risk = [
+        task
+        for task in tasks
+        if task.output and (":" in task.output or is_folder(os.path.dirname(task.output.rstrip("/"))))
+    ]
+    pictures = [Path(options.preview)] if options.preview and os.path.lexists(options.preview) else []
+    if not (at_risk or pictures):
+        return
+    outputs = [*pictures, *(path for task in at_risk for path in _written_by(task))]
+    guard = InputGuard(outputs, "Choose another --out-dir.")
+    replaces = options.force and any(map(os.path.lexists, outputs))
+    for task in tasks:
+        for path in _halves(task.input):
+            guard.protect(path, f"the input {task.input}")
+        for path in (*map(Path, task.sidecars), *(_files_of(task, options) if replaces else ())):
+            guard.protect(path, f"part of the input {task.input}")
+
+
+def _written_by(task: Task) -> Iterator[Path]:
+    """A run itself spares its own sidecars, which an output with the input's stem and folder shares."""
+    assert task.output
+    yield from _halves(task.output)
+    for suffix in {os.path.splitext(each)[1].lower() for each in task.sidecars}:
+        found = identity(path := beside(file_of(task.output), suffix))
+        if found and found not in (identity(Path(each)) for each in task.sidecars):
+            yield path
+
+
+def _files_of(task: Task, options: Options) -> tuple[Path, ...]:
+    """With linked files, data files and slices. An input that cannot be opened fails in its own turn."""
+    if listing.stands_alone(task.input):
+        return ()
+    with (
+        contextlib.suppress(PoolError),
+        OpenInput(registry.locate(task.input, task.series or options.pick), follow_links=True) as opened,
+    ):
+        return opened.source.files
+    return ()
+
+
+def _halves(spelled: str) -> set[Path]:
+    path = file_of(spelled)
+    return {path, registry.last_file(path)}
