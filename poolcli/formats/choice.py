@@ -23,8 +23,12 @@ def sole_array(path: Path, candidates: Sequence[ArrayEntry], option: str = "--da
     most = max(len(entry.shape) for entry in candidates)
     best = [entry for entry in candidates if len(entry.shape) == most]
     if len(best) > 1:
-        raise SeveralArrays(path, f"it holds {len(best)} arrays: {_listing(best)}. {_advice(best, option)}")
+        raise several_arrays(path, best, option)
     return best[0]
+
+
+def several_arrays(path: Path, held: Sequence[ArrayEntry], option: str) -> SeveralArrays:
+    return SeveralArrays(path, f"it holds {len(held)} arrays: {_listing(held)}. {_advice(held, option)}")
 
 
 def no_such_array(path: Path, pick: str, held: Sequence[ArrayEntry], option: str = "--dataset") -> InputError:

@@ -102,6 +102,18 @@ class Format:
         return cast(StackModule, self.module)
 
 
+DICOM = Format(
+    "dicom",
+    "dicom",
+    (".dcm", ".dicom", ".ima"),
+    # A file without the preamble starts with an element of group 8, or with that after the group's length.
+    ((128, b"DICM"), *((at, bytes([8, 0, element, 0])) for at in (0, 12) for element in (5, 8, 0x12, 0x16))),
+    slice_suffixes=(".dcm", ".dicom", ".ima", ".dic", ".dc3", ".ct", ".mr", ".pt", ".img"),
+    self_placing=True,
+    written_as=".nii.gz",
+    picked_by="series",
+    extra="dicom",
+)
 # MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
 FORMATS = (
     Format("npy", "npy", (".npy", ".npy.gz"), ((0, b"\x93NUMPY"),)),
@@ -178,6 +190,7 @@ FORMATS = (
         slice_suffixes=(".tif", ".tiff", ".btf", ".tf8"),
         keeps_scaling=True,
     ),
+    DICOM,
     Format("png-slices", "pictures.png", (), slice_suffixes=(".png",), written_as=".tif"),
     Format("jpeg-slices", "pictures.jpeg", (), slice_suffixes=(".jpg", ".jpeg"), written_as=".tif"),
     Format(
@@ -194,7 +207,6 @@ FORMATS = (
 )
 _UNREAD = (
     ("MINC1 or classic netCDF", 0, b"CDF", "nib-convert (MINC) or nccopy -k nc4 (netCDF)"),
-    ("DICOM", 128, b"DICM", "dcm2niix"),
     ("MetaImage", 0, b"ObjectType", "SimpleITK or c3d"),
     ("a Zeiss CZI file", 0, b"ZISRAW", "bioformats2raw"),
     ("a Nikon ND2 file", 0, b"\xda\xce\xbe\x0a", "bioformats2raw"),
@@ -325,8 +337,11 @@ def input_format(path: Path) -> Format:
 def _format_of_folder(folder: Path, named: Format | None) -> Format:
     if entry := marked_format(folder) or (named if named and named.markers else None):
         return entry
-    if entry := _format_of_slices(folder, _file_names(folder)):
+    names = _file_names(folder)
+    if entry := _format_of_slices(folder, names):
         return entry
+    if any(_has_magic(folder / name, DICOM) for name in names):
+        return DICOM
     raise InputError(
         folder,
         "it holds no TIFF, PNG, JPEG or DICOM slices and is not a Zarr store. "
@@ -385,15 +400,12 @@ def folder_format(folder: Path, names: Sequence[str]) -> Format | None:
 def is_volume_file(path: Path) -> bool:
     """Whether a file in a tree, which its folder's format does not claim, is a volume by itself."""
     named = _BY_SUFFIX.get(known_suffix(path.name))
-    if named and not named.self_placing:
+    if named is not DICOM and (named or not (DICOM.claims(path.name) and _has_magic(path, DICOM))):
+        return named is not None
+    try:
+        return bool(list_arrays(path))
+    except (InputError, ResourceError):
         return True
-    for entry in FORMATS:
-        if entry.self_placing and entry.claims(path.name) and (named or _has_magic(path, entry)):
-            try:
-                return bool(list_arrays(path))
-            except (InputError, ResourceError):
-                return True
-    return False
 
 
 def _unknown(path: Path, start: bytes) -> InputError:
