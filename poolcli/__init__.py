@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         pool_file,
         pyramid,
         resample,
+        unpool,
     )
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "pool_file",
     "pyramid",
     "resample",
+    "unpool",
 ]
 
 

@@ -36,12 +36,15 @@ __all__ = [
     "pool_file",
     "pyramid",
     "resample",
+    "unpool",
 ]
 
 PathLike = str | os.PathLike[str]
 
 
-def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
+def pool(
+    x: Any, method: str = "max", *, return_indices: bool = False, **options: Unpack[ArrayOptions]
+) -> Any:
     """Pool an array.
 
     Parameters
@@ -50,6 +53,9 @@ def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
         The volume. One that is on the GPU is pooled there.
     method : str
         "avg", "max", "min", "sum", "median", "mode", "nearest", "percentile" or "lp".
+    return_indices : bool
+        For "max" and "min": also give each winner's flat index over the pooled axes of `x`, in C order, as int64.
+        A window with no voxel that counts gives -1.
     **options
         One of `kernel`, `factor`, `size` and `voxel_size`, and any others of `poolcli.keywords.ArrayOptions`, such
         as `stride`, `padding`, `axes`, `dtype`, `ignore`, `threads` and `device`.
@@ -64,7 +70,37 @@ def pool(x: Any, method: str = "max", **options: Unpack[ArrayOptions]) -> Any:
     >>> pool(np.ones((9, 8, 8)), "avg", kernel=(3, 2, 2), stride=2, axes="zyx").shape
     (4, 4, 4)
     """
+    if return_indices:
+        from poolcli.run.indices import pool_with_indices
+
+        with _in_keywords():
+            results, messages = pool_with_indices(x, method, {**options})
+        _warn(map(as_keywords, messages))
+        return results
     return _on_arrays("pool", [x], method, {**options})
+
+
+def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
+    """Put pooled values back where they came from, among zeros.
+
+    Parameters
+    ----------
+    y, indices : array_like
+        As from `pool` with `return_indices`. An index of -1 is passed over. Of equal indices, the last counts.
+    shape : sequence of int
+        That of the array which was pooled, or of its pooled axes alone.
+    **options
+        `axes`, `channel_axis`, `dims` and `preset` say which axes were pooled, as for `pool`. Also `threads`.
+
+    Returns
+    -------
+    ndarray
+        A new array of the type of `y`.
+    """
+    from poolcli.run import indices as run_indices
+
+    with _in_keywords():
+        return run_indices.unpool(y, indices, shape, options)
 
 
 def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[BackwardOptions]) -> Any:

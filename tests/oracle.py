@@ -147,6 +147,19 @@ def backward(
     return dzdx
 
 
+def winners(x, windows, method, pooled, *, nan="propagate", ignore=None, tie_order="c"):
+    """Each winner's flat index over the axes `pooled`, or -1."""
+    found = np.full([len(axis) for axis in windows], -1, np.int64)
+    for output, kept, _, _ in _each_window(x, windows, nan, ignore):
+        if ordered := _in_tie_order(kept, tie_order):
+            nans = [pair for pair in ordered if pair[1] != pair[1]]
+            place, _ = (
+                nans[0] if nans else (max if method == "max" else min)(ordered, key=lambda pair: pair[1])
+            )
+            found[output] = np.ravel_multi_index([place[at] for at in pooled], [x.shape[at] for at in pooled])
+    return found
+
+
 def fast_pool(x, windows, method):
     """The same for real files, which are too large to visit voxel by voxel: avg, sum, max and min."""
     is_integer = x.dtype.kind in "biu"

@@ -7,16 +7,20 @@ from dataclasses import replace
 
 from poolcli.kernels.converting import CopyStep, ReplacingStep
 from poolcli.kernels.wrapping import FractionsStep, PlacedStep
-from poolcli.model.operation import Copy, Operation
+from poolcli.model.operation import Copy, Operation, Unpooling
 from poolcli.model.step import Step
 
 _copy_step = functools.lru_cache(maxsize=32)(CopyStep)
 
 
-def make_step(operation: Operation | Copy, device: str) -> Step:
+def make_step(operation: Operation | Copy | Unpooling, device: str) -> Step:
     """Raises a DataError if the device does not support the operation."""
     if isinstance(operation, Copy):
         return _copy_step(operation)
+    if isinstance(operation, Unpooling):  # Arrays on the host are unpooled there.
+        from poolcli.kernels.cpu.scatter import UnpoolStep
+
+        return UnpoolStep(operation)
     if operation.placing:
         return PlacedStep(make_step(replace(operation, placing=None), device), operation)
     encoding = operation.encoding

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -35,6 +36,19 @@ def is_dense_from(array: np.ndarray, axis: int) -> bool:
             return False
         size *= length
     return True
+
+
+@contextlib.contextmanager
+def contiguous(out: np.ndarray, dtype: np.dtype, name: str) -> Iterator[np.ndarray]:
+    """`out` as one run of this type: itself if it is one, else scratch memory that is copied to it afterwards."""
+    if out.dtype == dtype and is_dense_from(out, 0):
+        yield out
+        return
+    yield (target := scratch.array(name, out.shape, dtype))
+    if out.dtype == dtype:
+        out[...] = target
+    else:
+        convert_into(out, target)
 
 
 def dense_pitches(shape: Sequence[int]) -> Shape:

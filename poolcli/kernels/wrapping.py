@@ -11,9 +11,10 @@ import numpy as np
 from poolcli.kernels.scratch import scratch
 from poolcli.kernels.tiling import TiledStep
 from poolcli.model.grid import relative
-from poolcli.model.operation import Encoding, Gradient, Operation
+from poolcli.model.numbering import NO_INDEX
+from poolcli.model.operation import Encoding, Gradient, Operation, SavedGradient
 from poolcli.model.placing import Part, PlacedReach
-from poolcli.model.step import Step
+from poolcli.model.step import Result, Step
 from poolcli.model.volume import Region, Shape, region_shape
 from poolcli.model.window import Sliding, input_region
 
@@ -33,6 +34,8 @@ class PlacedStep(Step):
             self._target = tuple(replace(part, start=part.length) for part in inputs)
             outputs = tuple(replace(part, start=0) for part in outputs)
         sources = (inputs + (Part(0, 1, 1),) * len(more), outputs)
+        if isinstance(operation, SavedGradient):
+            sources = (outputs, outputs)
         self._inputs = [
             (reaches, own) for reaches, own in zip(step.reaches, sources, strict=False) if reaches
         ]
@@ -43,10 +46,19 @@ class PlacedStep(Step):
         )
         self.whole_axes = step.whole_axes
 
+    @property
+    def results(self) -> tuple[Result, ...]:
+        (whole,) = super().results
+        return tuple(whole._replace(dtype=result.dtype) for result in self._step.results)
+
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        self.fill(inputs, [out], region)
+
+    def fill(self, inputs: Sequence[np.ndarray], outs: Sequence[np.ndarray], region: Region) -> None:
         inner = tuple(part.inner(span) for part, span in zip(self._target, region, strict=True))
-        if region_shape(inner) != out.shape:
-            out[...] = self._fill
+        if region_shape(inner) != region_shape(region):
+            for out, fill in zip(outs, (self._fill, NO_INDEX), strict=False):
+                out[...] = fill
         if all(region_shape(inner)):
             views = [
                 _view(array, input_region(outer, region), source, input_region(reaches, inner))
@@ -54,7 +66,7 @@ class PlacedStep(Step):
                     inputs, filter(None, self.reaches), self._inputs, strict=True
                 )
             ]
-            self._step.compute(views, _view(out, region, self._target, inner), inner)
+            self._step.fill(views, [_view(out, region, self._target, inner) for out in outs], inner)
 
     def scratch_bytes(self, block: Shape) -> int:
         return self._step.scratch_bytes(tuple(map(min, block, self._step.shape)))

@@ -10,10 +10,11 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from poolcli.model.methods import Method
+from poolcli.model.numbering import INDEX_TYPE, Numbering
 from poolcli.model.placing import Placing
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Scaling, Shape
-from poolcli.model.window import PoolingWindow, Reach, Sliding
+from poolcli.model.window import PoolingWindow, Reach, Sliding, WholeAxis
 
 FoldKind = Literal["largest", "smallest", "mean", "sum", "norm"]
 
@@ -176,6 +177,49 @@ class Gradient(Operation):
     @property
     def input_types(self) -> tuple[np.dtype, ...]:
         return self.encoding.dtype, self.upstream.dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Indices(Operation):
+    """The results of a max or min, and then the index of each window's winner."""
+
+    numbering: Numbering
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedGradient(Gradient):
+    """DZDX from the winners' indices and DZDY."""
+
+    numbering: Numbering
+
+    @property
+    def reaches(self) -> tuple[tuple[Reach, ...], ...]:
+        return (tuple(map(transposed, self.windows)),) * 2
+
+    @property
+    def input_types(self) -> tuple[np.dtype, ...]:
+        return INDEX_TYPE, self.upstream.dtype
+
+
+@dataclass(frozen=True)
+class Unpooling:
+    """Zeros with each value at its index, from the indices and the values. Of equal indices, the last counts."""
+
+    pooled_shape: Shape
+    result_type: np.dtype
+    numbering: Numbering
+
+    @property
+    def shape(self) -> Shape:
+        return self.numbering.lengths
+
+    @property
+    def reaches(self) -> tuple[tuple[Reach, ...], ...]:
+        along = tuple(
+            WholeAxis(length, count) if axis in self.numbering.axes else Sliding.identity(length)
+            for axis, (length, count) in enumerate(zip(self.pooled_shape, self.shape, strict=True))
+        )
+        return along, along
 
 
 def part_type(dtype: np.dtype) -> np.dtype:

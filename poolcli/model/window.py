@@ -265,6 +265,20 @@ class Covering(Reach):
         return min(self.length, self.window.span(outputs) + gap)
 
 
+@dataclass(frozen=True)
+class WholeAxis(Reach):
+    """Any output may need any input."""
+
+    length: int
+    count: int
+
+    def inputs(self, outputs: slice) -> slice:
+        return slice(0, self.length)
+
+    def span(self, outputs: int) -> int:
+        return self.length
+
+
 def input_region(reaches: Sequence[Reach], region: Region) -> Region:
     return tuple(reach.inputs(part) for reach, part in zip(reaches, region, strict=True))
 

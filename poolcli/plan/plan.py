@@ -14,7 +14,7 @@ from poolcli.formats.raw import RawSink, RawSource
 from poolcli.formats.selection import Selection, access_within
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
-from poolcli.model.operation import Copy, Operation
+from poolcli.model.operation import Copy, Operation, Unpooling
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Volume, region_shape
 from poolcli.model.window import PoolingWindow
@@ -179,7 +179,7 @@ class Level:
     pooled: tuple[int, ...]
     windows: tuple[PoolingWindow, ...]
     """One for each shown axis."""
-    operation: Operation | Copy
+    operation: Operation | Copy | Unpooling
     warnings: tuple[str, ...] = ()
     dzdy_axes: tuple[int, ...] | None = None
     """For a gradient: the axis of X that each axis of DZDY stands for."""

@@ -143,6 +143,31 @@ class WinnerSpec(NamedTuple):
     index_type: str
 
 
+class IndicesSpec(NamedTuple):
+    reader: Reader
+    result: str
+    line: Line
+    largest: bool
+    rank: str
+    group: int
+    """Rows merged in one sweep."""
+    in_order: bool
+    """A window's rows come in tie order and none of their voxels is skipped, so a later one has to be better."""
+
+
+class UnpoolSpec(NamedTuple):
+    bits: str
+    """A type of the values' size."""
+    is_single: bool
+    """No channels follow the pooled axes."""
+
+
+class ScatterSumSpec(NamedTuple):
+    reader: Reader
+    result: str
+    is_single: bool
+
+
 class WindowSpec(NamedTuple):
     """A job that visits one window at a time."""
 
@@ -184,7 +209,17 @@ class WeightedModeSpec(NamedTuple):
 
 
 Spec = (
-    FoldSpec | ScanSpec | SelectSpec | WinnerSpec | WindowSpec | DistinctSpec | WeighSpec | WeightedModeSpec
+    FoldSpec
+    | ScanSpec
+    | SelectSpec
+    | WinnerSpec
+    | IndicesSpec
+    | UnpoolSpec
+    | ScatterSumSpec
+    | WindowSpec
+    | DistinctSpec
+    | WeighSpec
+    | WeightedModeSpec
 )
 
 
@@ -263,6 +298,27 @@ class WeighedHeader(NamedTuple):
     column_slots: int = 0
     hash_shift: int = 0
     hash_mask: int = 0
+
+
+class ScatterHeader(NamedTuple):
+    batches: int
+    outputs: int
+    channels: int
+    start: int
+    stop: int
+    """The target holds the indices from `start` up to this."""
+    count: int
+    """Every index is less."""
+    slabs: int = 0
+    ring: int = 0
+    """A power of two."""
+
+
+class Slab(NamedTuple):
+    """Once so many outputs are added in, the voxels before the index `finished` get no more."""
+
+    outputs: int
+    finished: int
 
 
 class Sweep(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from poolcli.kernels.cpu.folding import Fold
 from poolcli.kernels.cpu.selecting import LaneSelector, SortingSelector, selector
 from poolcli.kernels.tiling import TiledStep
-from poolcli.model.operation import Encoding, Gradient, Operation, part_type
+from poolcli.model.operation import Encoding, Gradient, Indices, Operation, SavedGradient, part_type
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape
 
@@ -88,6 +88,14 @@ class ComplexStep(Step):
 @functools.lru_cache(maxsize=32)
 def make_step(operation: Operation) -> Step:
     """The CPU supports every operation."""
+    if isinstance(operation, SavedGradient):
+        from poolcli.kernels.cpu.scatter import SavedGradientStep
+
+        return SavedGradientStep(operation)
+    if isinstance(operation, Indices):
+        from poolcli.kernels.cpu.indices import IndicesStep
+
+        return IndicesStep(operation)
     if operation.encoding.dtype.kind == "c":
         return ComplexStep(operation)
     if operation.is_weighted:

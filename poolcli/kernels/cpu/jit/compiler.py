@@ -11,14 +11,27 @@ from llvmlite import binding as llvm
 from numba import types
 
 from poolcli.errors import ResourceError
-from poolcli.kernels.cpu.jit import distinct, fold, scan, selecting, weighing, windowwise, winner
+from poolcli.kernels.cpu.jit import (
+    distinct,
+    fold,
+    indices,
+    scan,
+    scatter,
+    selecting,
+    weighing,
+    windowwise,
+    winner,
+)
 from poolcli.kernels.cpu.jit.tools import Built
 from poolcli.kernels.cpu.specs import (
     DistinctSpec,
     FoldSpec,
+    IndicesSpec,
     ScanSpec,
+    ScatterSumSpec,
     SelectSpec,
     Spec,
+    UnpoolSpec,
     WeighSpec,
     WeightedModeSpec,
     WindowSpec,
@@ -30,6 +43,9 @@ _BUILDERS: dict[type, Callable[[Any], Built]] = {
     ScanSpec: scan.build,
     SelectSpec: selecting.build,
     WinnerSpec: winner.build,
+    IndicesSpec: indices.build,
+    UnpoolSpec: scatter.build_unpool,
+    ScatterSumSpec: scatter.build_sum,
     WindowSpec: windowwise.build,
     DistinctSpec: distinct.build,
     WeighSpec: weighing.build,
