@@ -161,7 +161,8 @@ def test_a_sum_does_not_keep_what_gave_the_values_their_meaning(tmp_path, method
     out = tmp_path / "out"
     invoke(method, "--factor", 2, *tmp_path.glob("a.*"), "--out-dir", out)
     with tifffile.TiffFile(out / "a.tif") as file:
-        assert [key in file.imagej_metadata for key in ("min", "max", "Ranges")] == [kept] * 3
+        measured = [end(file.asarray()[:, channel]) for channel in (0, 1) for end in (np.min, np.max)]
+        assert list(file.imagej_metadata["Ranges"]) == ([1, 2, 3, 4] if kept else measured)
     assert ("old min" in nrrd.read_header(str(out / "a.nrrd"))) == kept
     assert [bool(nib.load(out / "a.nii").header[key]) for key in ("cal_max", "intent_code")] == [kept] * 2
     with h5py.File(out / "a.h5") as file:

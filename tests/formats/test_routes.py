@@ -61,7 +61,8 @@ def test_a_scan_along_ras_keeps_its_place_through_zarr(ngff, output):
     assert convert("scan.nii", "a.zarr", "--ngff", ngff) == []
     assert convert("a.zarr", "b.zarr") == convert("b.zarr", output) == []
     np.testing.assert_allclose(corners(output), corners("scan.nii"))
-    (image,) = zarr.open_group("b.zarr", mode="r").attrs["ome"]["multiscales"]
+    attributes = zarr.open_group("b.zarr", mode="r").attrs
+    (image,) = (attributes["ome"] if ngff == "0.5" else attributes)["multiscales"]
     scale, translation = image["datasets"][0]["coordinateTransformations"]
     assert (scale["scale"], translation["translation"]) == ([2, 0.75, 0.5], [-30, -57.5, -42])
     assert not any("orientation" in axis for axis in image["axes"])

@@ -202,7 +202,7 @@ def test_chunks_give_tiles(tmp_path, compress, dtype, width):
 
 @pytest.mark.parametrize("compress", [None, "gzip"])
 def test_bigtiff_is_chosen_by_size(tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(sink, "_CLASSIC_LIMIT", 4000)
+    monkeypatch.setattr(sink, "CLASSIC_LIMIT", 4000)
     for slices, big in ((2, False), (20, True)):
         array = noise((slices, 10, 10))
         write(tmp_path, "v.tif", array, describe(array, "zyx"), compress=compress)

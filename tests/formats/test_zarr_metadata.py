@@ -11,7 +11,7 @@ import SimpleITK as sitk
 import yaozarrs
 import zarr
 
-from poolcli.formats.zarr import display
+from poolcli.formats import ranges
 from poolcli.model.volume import Channel
 from tests.command import invoke, report
 from tests.formats.harness import OBLIQUE, describe, read, write
@@ -141,7 +141,8 @@ def test_attributes_are_judged_by_their_whole_name(tmp_path, zarr_format):
     zarr.open_array("a.zarr/0").attrs["stain"] = "DAPI"
     assert dropped(*HALVE, "a.zarr", "b.zarr") == ["max"]
     attributes = zarr.open_group("b.zarr").attrs.asdict()
-    assert attributes == mine | {"stain": "DAPI", "ome": attributes["ome"]}
+    own = {key: attributes[key] for key in (["ome"] if zarr_format == 3 else ["multiscales", "omero"])}
+    assert attributes == mine | {"stain": "DAPI"} | own
     assert {"stain", *mine} <= set(dropped(*HALVE, "a.zarr", "b.npy"))
 
 
@@ -260,8 +261,8 @@ def test_a_pyramids_range_is_that_of_its_finest_level(tmp_path):
 
 
 def test_a_large_stores_range_comes_from_a_bounded_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(display, "_SAMPLE_BYTES", 2**10)
-    monkeypatch.setattr(display, "_SAMPLE_BLOCK_BYTES", 1)
+    monkeypatch.setattr(ranges, "_SAMPLE_BYTES", 2**10)
+    monkeypatch.setattr(ranges, "_BLOCK_BYTES", 1)
     values = np.broadcast_to(np.arange(64, dtype="u2")[:, None, None], (64, 8, 8))
     write(tmp_path, "a.zarr", values, describe(values, "zyx", channels=(Channel("a"),)), chunks=(1, 8, 8))
     [(start, end)] = windows("a.zarr")

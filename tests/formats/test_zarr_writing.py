@@ -207,7 +207,7 @@ def test_only_another_quantity_resets_the_display_range(tmp_path, stained, chang
 def test_mixed_channels_lose_their_settings(tmp_path, stained):
     maps = [IndexMap(1, 0.5), *[IndexMap()] * 3]
     ome, _ = rewrite(tmp_path / "a.zarr", tmp_path, lambda volume: volume.resampled(volume.shape, maps))
-    assert "omero" not in ome
+    assert [channel.keys() for channel in ome["omero"]["channels"]] == [{"active", "color", "window"}] * 2
 
 
 @both_versions

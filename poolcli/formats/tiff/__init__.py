@@ -6,9 +6,10 @@ from pathlib import Path
 
 from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.tiff.layout import plan_output
+from poolcli.formats.tiff.pyramid import open_level, plan_levels
 from poolcli.formats.tiff.sink import create_sink
 
-__all__ = ["create_sink", "list_arrays", "open_source", "plan_output"]
+__all__ = ["create_sink", "list_arrays", "open_level", "open_source", "plan_levels", "plan_output"]
 
 
 def open_source(path: Path, pick: str | None) -> Source:

@@ -108,6 +108,10 @@ def calibration_notes(volume: Volume) -> dict[str, Any]:
     return notes
 
 
+def has_display_settings(volume: Volume) -> bool:
+    return any(channel.colour or channel.display_range for channel in volume.channels)
+
+
 def _own_notes(volume: Volume) -> dict[str, Any]:
     """Labels, the world and channels, for descriptions that have no field for them."""
     names, colours, ranges = zip(*volume.channels, strict=True) if volume.channels else ((), (), ())
@@ -350,7 +354,8 @@ def resolution(volume: Volume, *, imagej: bool) -> tuple[Any, ...] | None:
     if len(sizes) < 2 or not (imagej or unit):
         return None if sizes or "unit" in calibration_notes(volume) else _NO_RESOLUTION
     if unit is None and sizes == [1, 1]:
-        return None  # To ImageJ this means uncalibrated.
+        # To ImageJ this means uncalibrated. That is near enough where only ImageJ would show the colours.
+        return _NO_RESOLUTION if has_display_settings(volume) else None
     sizes = [convert_length(size, unit, "cm") if unit and not imagej else size for size in sizes]
     ratios = _pixels_per_unit(sizes)
     return ratios and (*ratios, _CENTIMETRE if unit == "cm" or not imagej else _NO_UNIT)

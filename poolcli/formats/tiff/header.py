@@ -24,6 +24,8 @@ GDAL_NODATA = 42113
 ITK = "InsightToolkit"
 OME_NOTES = "poolcli/notes"
 """The namespace of the annotation that holds what OME has no field for: labels, display ranges and the world."""
+MEASURED_RANGES = "measured_ranges"
+"""The ImageJ field which says that the display ranges only came from the data, and so are nothing to keep."""
 SOFTWARE = "poolcli"
 PRINT_RESOLUTION = "print resolution"
 IMAGEJ_CURVE = ("cf", "c0", "c1", "c2", "c3", "c4", "zeroclip")

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Target
@@ -17,10 +21,10 @@ from poolcli.formats.fitting import (
 )
 from poolcli.formats.tiff import descriptions
 from poolcli.formats.tiff.descriptions import OME_TYPES
-from poolcli.formats.tiff.header import TiffHeader, axis_letters
-from poolcli.formats.tiff.sink import Storage
+from poolcli.formats.tiff.header import MEASURED_RANGES, Tag, TiffHeader, axis_letters
+from poolcli.formats.tiff.storage import Ranges, Storage
 from poolcli.model.metadata import Fact
-from poolcli.model.volume import Volume
+from poolcli.model.volume import Channel, Volume
 
 _IMAGEJ_TYPES = ("uint8", "uint16", "int16", "float32")
 _DESCENDING = {"x": (1, 0, 0), "y": (0, 1, 0), "z": (0, 0, -1)}
@@ -68,10 +72,42 @@ def plan_output(volume: Volume, target: Target) -> Layout:
         notes |= {"axes": axes, "batch": "Q" in axes and not volume.axes_assumed}
     tags, described = descriptions.describe(volume, axes, header, convention, notes)
     storage = replace(plan_storage(volume, axes, moved_from, target, header, warnings), tags=tags)
+    if convention == "imagej" and _needs_ranges(volume, header):
+        storage = replace(storage, tags_for_ranges=partial(_imagej_tags, volume, axes, header, notes))
+        described.add(Fact.DISPLAY_RANGE)
     files, compressed = (target.path.name,), storage.codec is not None
     return Layout(
         volume, moved_from, files, storage.access, compressed, tuple(warnings), storage, kept | described
     )
+
+
+def _needs_ranges(volume: Volume, header: TiffHeader) -> bool:
+    """Without ranges ImageJ shows bytes as they are, and scales other types by their first plane."""
+    ranges = [channel.display_range for channel in volume.channels]
+    if volume.colour or (ranges and all(ranges)):
+        return False
+    if any(ranges):
+        return True
+    if volume.labels or (header.colormap is not None and volume.dtype.itemsize == 1):
+        return False  # A range would give each value another of the table's colours.
+    return bool(ranges) or (volume.dtype.itemsize > 1 and math.prod(volume.shape[:-2]) > 1)
+
+
+def _imagej_tags(
+    volume: Volume, axes: str, header: TiffHeader, notes: dict[str, Any], measured: Ranges
+) -> tuple[Tag, ...]:
+    """The tags of an ImageJ file in which each channel that has no display range has the measured one."""
+    slope, intercept = volume.scaling or (1, 0)
+    channels = tuple(
+        channel._replace(
+            display_range=channel.display_range or (low * slope + intercept, high * slope + intercept)
+        )
+        for channel, (low, high) in zip(
+            volume.channels or itertools.repeat(Channel()), measured, strict=False
+        )
+    )
+    notes = notes if volume.channels else notes | {MEASURED_RANGES: True}
+    return descriptions.describe(replace(volume, channels=channels), axes, header, "imagej", notes)[0]
 
 
 def header_of(volume: Volume) -> TiffHeader:
@@ -194,8 +230,10 @@ def _convention(volume: Volume, axes: str, header: TiffHeader) -> str:
     # Readers of ImageJ and OME files drop axes of length 1.
     labelled = bool(stack) and min(stack) > 1 and (not volume.axes_assumed or _needs_letters(volume, axes))
     has_notes = header.kind == "shaped" and any(volume.has(name) for name in header.notes)
-    shown = any(channel.colour or channel.display_range for channel in volume.channels)
-    if has_notes or not (sized or labelled or (shown and min(stack, default=2) > 1)):
+    shown = descriptions.has_display_settings(volume) and (
+        min(stack, default=2) > 1 or header.kind != "shaped"
+    )
+    if has_notes or not (sized or labelled or shown):
         return "json"
     # ITK reads no pixel size from an ImageJ file.
     if imagej and volume.nbytes < _BIG_BYTES and not header.by_itk:

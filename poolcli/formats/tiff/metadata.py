@@ -20,6 +20,7 @@ from poolcli.formats.tiff.header import (
     GDAL_NODATA,
     IMAGEJ_CURVE,
     ITK,
+    MEASURED_RANGES,
     MIN_IS_BLACK,
     OME_NOTES,
     PALETTE,
@@ -54,6 +55,8 @@ _JSON_NOTES = {"shape", "axes", "truncated", "batch", "description"}
 _OWN_NOTES = {"channel_names", "channel_colours", "display_ranges"}
 _IMAGEJ_NOTES = {"images", "channels", "slices", "frames", "hyperstack", "order"}
 _IMAGEJ_NOTES |= {"ImageJ", "SCIFIO", "mode", "loop", "labels", "world_frame"}
+# ImageJ saves no LUTs while the channels of a composite have these.
+_IMAGEJ_COLOURS = ("FF0000", "00FF00", "0000FF", "FFFFFF", "00FFFF", "FF00FF", "FFFF00")
 _OME_STRUCTURE = {"Pixels", "Description", "AnnotationRef", "InstrumentRef"}
 _OME_STAMPS = {"AcquisitionDate", "AcquiredDate"}
 
@@ -311,6 +314,7 @@ def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volu
         rest.pop(key, None)
     ends = [rest.pop("min", None), rest.pop("max", None)]
     ends = list(rest.pop("Ranges")) if isinstance(rest.get("Ranges"), tuple) else ends
+    ends = [] if rest.pop(MEASURED_RANGES, False) else ends
     line = imagej_line(volume.dtype, volume.scaling)
     ranges = [_display_range(ends[at : at + 2], line) for at in range(0, len(ends), 2)]
     volume = _with_channels(
@@ -320,6 +324,8 @@ def _with_imagej(volume: Volume, notes: dict[str, Any], *, is_own: bool) -> Volu
         rest.pop("LUTs", None)
     elif tables := as_list(rest.pop("LUTs", None)):
         volume = _with_tables(volume, imagej_entry("LUTs"), tables)
+    elif is_own and notes.get("mode") in ("composite", "color") and len(volume.channels) > 1:
+        volume = _with_channels(volume, "colour", list(_IMAGEJ_COLOURS[: len(volume.channels)]))
     labels, count = as_list(rest.get("Labels")), len(volume.channels)
     repeating = count and labels == labels[:count] * (len(labels) // count)
     if repeating and len(labels) >= _length(volume, "tzc"):

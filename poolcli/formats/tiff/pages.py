@@ -404,6 +404,14 @@ def open_pages(pages: list[Page], volume: Volume, files: Iterable[Path]) -> Sour
     return source
 
 
+def open_written(path: Path, volume: Volume, offsets: Iterable[int] | None = None) -> Source:
+    """Read back the pages of an output: those whose directories are at `offsets`, or else its chain."""
+    codings: Codings = {}
+    with Directories(path) as file:
+        pages = [locate(file, offset, codings) for offset in offsets or file.chain()]
+    return open_pages(pages, volume, ())
+
+
 class PageSource(StackSource):
     """Pages that are compressed, scattered, turned or in several files."""
 

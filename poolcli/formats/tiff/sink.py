@@ -1,248 +1,95 @@
-"""Writing TIFF files, with their strips or tiles in any order and compressed on many threads.
-
-tifffile's writer pulls whole pages in order. Even for the directories alone, it doubles the time for a folder
-of slices, and its import adds a tenth to a small job.
-"""
+"""The sinks of TIFF outputs, and the order of the parts of a file that is no pyramid."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import struct
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from poolcli.formats.base import Layout, Sink
-from poolcli.formats.raw import RawSink
-from poolcli.formats.slices import slice_numbers
-from poolcli.formats.tiff.header import CODECS, DIRECTORY_FORMS, GDAL_NODATA, LONG, LONG8, SHORT, Tag
-from poolcli.model.access import Access
-from poolcli.model.volume import Region, Shape, region_shape
+from poolcli.formats.base import Layout, Sink, Source
+from poolcli.formats.ranges import channel_count, measure_ranges
+from poolcli.formats.raw import RawSink, RawSource
+from poolcli.formats.tiff.pyramid import LevelPlan, LevelWriter
+from poolcli.formats.tiff.storage import (
+    CLASSIC_LIMIT,
+    FIRST_DIRECTORY,
+    Coded,
+    SegmentWriter,
+    Storage,
+    file_header,
+)
+from poolcli.model.volume import Region, Volume
 
-Coded = list[tuple[int, bytes]]
-"""Strips or tiles, each with its number in the file."""
+__all__ = ["Coded", "SegmentFile", "Storage", "create_sink", "create_verbatim"]
 
-_CLASSIC_LIMIT = 2**32 - 2**20
-_FIRST_DIRECTORY = 16
 _DISK_PAGE_BYTES = 4096
-_SAMPLE_FORMATS = {"b": 1, "u": 1, "i": 2, "f": 3, "c": 6}
-# Those for storage, resolution and colour. The rest describe the file as a whole.
-_ON_EVERY_PAGE = {*range(256, 263), *range(277, 297), *range(317, 340), 530, 532, GDAL_NODATA}
+_RANGE_BYTES = 256
+"""What display ranges add to the first directory, besides two numbers for each channel."""
 
 
-@dataclass(frozen=True)
-class Storage:
-    """How an output's pages are stored."""
-
-    shape: Shape
-    dtype: np.dtype
-    page_axes: tuple[int | None, ...]
-    """The volume's axis, if any, for a page's planar samples, rows, columns and interleaved samples."""
-    segment: tuple[int, int]
-    """The rows and columns of a strip or tile."""
-    tiled: bool = False
-    codec: str | None = None
-    predictor: bool = False
-    always_big: bool = False
-    tags: tuple[Tag, ...] = ()
-    """What describes the volume."""
-
-    @cached_property
-    def extent(self) -> Shape:
-        return tuple(1 if axis is None else self.shape[axis] for axis in self.page_axes)
-
-    @cached_property
-    def stack(self) -> Shape:
-        return self.shape[: min(axis for axis in self.page_axes if axis is not None)]
-
-    @cached_property
-    def grid(self) -> Shape:
-        """The number of segments in a page, by sample, row and column."""
-        planes, height, width, _ = self.extent
-        return planes, -(-height // self.segment[0]), -(-width // self.segment[1])
-
-    @property
-    def verbatim(self) -> bool:
-        """The file holds the volume's own bytes in one run."""
-        return not (self.codec or self.tiled or self.dtype.kind == "b")
-
-    @property
-    def segment_count(self) -> int:
-        return math.prod(self.stack) * math.prod(self.grid)
-
-    @property
-    def bits(self) -> int:
-        return 1 if self.dtype.kind == "b" else 8 * self.dtype.itemsize
-
-    @property
-    def access(self) -> Access:
-        if self.verbatim:
-            return Access()
-        lengths = dict(zip(self.page_axes, (1, *self.segment, self.extent[3]), strict=True))
-        voxels = math.prod(self.segment) * self.extent[3]
-        # Tiles at the edge are padded, and LZW can make noise half as large again.
-        padding = self.segment_count * voxels / math.prod(self.shape) if self.tiled else 1
-        return Access(
-            tuple(min(lengths.get(axis, 1), length) for axis, length in enumerate(self.shape)),
-            call_bytes=4 * voxels * self.dtype.itemsize,
-            block_copies=padding * (1.5 if self.codec == "lzw" else 1.1 if self.codec else 1),
-            held_bytes=16 * self.segment_count,
-        )
-
-    def plain_sizes(self) -> np.ndarray:
-        """The bytes in each segment before compression."""
-        rows, columns = self.segment
-        heights = np.full((math.prod(self.stack), *self.grid), rows, np.int64)
-        if not self.tiled:
-            heights[:, :, -1] -= -self.extent[1] % rows
-        return heights.reshape(-1) * -(-columns * self.extent[3] * self.bits // 8)
-
-    def coding_tags(self) -> list[Tag]:
-        planes, height, width, interleaved = self.extent
-        samples, (rows, columns) = planes * interleaved, self.segment
-        longs = {256: width, 257: height} | ({322: columns, 323: rows} if self.tiled else {278: rows})
-        shorts = {
-            258: [self.bits] * samples,  # BitsPerSample
-            259: CODECS[self.codec] if self.codec else 1,  # Compression
-            277: samples,  # SamplesPerPixel
-            284: samples > 1 and (2 if planes > 1 else 1),  # PlanarConfiguration
-            317: self.predictor and (3 if self.dtype.kind == "f" else 2),  # Predictor
-            339: self.dtype.kind not in "bu" and [_SAMPLE_FORMATS[self.dtype.kind]] * samples,  # SampleFormat
-        }
-        return [
-            *(Tag.of(code, LONG, value) for code, value in longs.items()),
-            *(Tag.of(code, SHORT, value) for code, value in shorts.items() if value),
-        ]
-
-    def encode(self, region: Region, block: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """Each segment in a block of whole segments, with its number in the file."""
-        box = tuple(slice(0, 1) if axis is None else region[axis] for axis in self.page_axes)
-        rows, columns = self.segment
-        planes, down, across = self.grid
-        blocks = block.reshape(-1, *region_shape(box))
-        for page, samples in zip(slice_numbers(self.stack, region), blocks, strict=True):
-            for sample, plane in enumerate(samples, page * planes + box[0].start):
-                for top, left in itertools.product(
-                    range(0, len(plane), rows), range(0, plane.shape[1], columns)
-                ):
-                    row, column = (box[1].start + top) // rows, (box[2].start + left) // columns
-                    coded = self._encode_segment(plane[top : top + rows, left : left + columns])
-                    yield (sample * down + row) * across + column, coded
-
-    def _encode_segment(self, values: np.ndarray) -> bytes:
-        if self.tiled and values.shape[:2] != self.segment:
-            values = np.pad(
-                values, [(0, self.segment[0] - len(values)), (0, self.segment[1] - values.shape[1]), (0, 0)]
-            )
-        if self.dtype.kind == "b":
-            values = np.packbits(values.reshape(len(values), -1), axis=-1)
-        values = np.ascontiguousarray(values)
-        if self.predictor:
-            import imagecodecs
-
-            predict = imagecodecs.floatpred_encode if self.dtype.kind == "f" else imagecodecs.delta_encode
-            values = predict(values, axis=-2)
-        return _compress(self.codec, values.reshape(len(values), -1).view(np.uint8))
-
-
-def _compress(codec: str | None, rows: np.ndarray) -> bytes:
-    if codec is None:
-        return rows.tobytes()
-    if codec == "gzip":
-        from isal import isal_zlib
-
-        return isal_zlib.compress(rows, 1)
-    import imagecodecs
-
-    if codec == "packbits":
-        return imagecodecs.packbits_encode(rows, axis=-1)  # No run may cross the end of a row.
-    return getattr(imagecodecs, f"{codec}_encode")(rows.reshape(-1))
-
-
-class SegmentFile:
-    """A file in ImageJ's layout: the first directory, all the voxels, then the other directories.
-
-    It is open only while it is written to.
-    """
+class SegmentFile(SegmentWriter):
+    """A file in ImageJ's layout: the first directory, all the voxels, then the other directories."""
 
     def __init__(self, path: Path, storage: Storage) -> None:
-        self._path, self._storage = path, storage
-        self._first_tags = [*storage.coding_tags(), *storage.tags]
-        self._later_tags = [tag for tag in self._first_tags if tag.code in _ON_EVERY_PAGE]
-        self.missing = storage.segment_count
-        self._sizes = storage.plain_sizes()
-        self._offsets = np.cumsum(self._sizes) - self._sizes
-        plain_bytes = int(self._sizes.sum())
         # The room suits BigTIFF, so that the choice can wait for the compressed size.
-        room = _FIRST_DIRECTORY + self._directory_bytes(self._first_tags)
-        self.start = room + -room % (_DISK_PAGE_BYTES if plain_bytes > 2**20 else 16)
-        # Readers take uncompressed pages to lie in order, so each has its place from the start.
-        self._offsets += self.start
-        self._end = self.start + (0 if storage.codec else plain_bytes)
+        room = FIRST_DIRECTORY + storage.directory_bytes(storage.page_tags(0))
+        if storage.tags_for_ranges:
+            room += _RANGE_BYTES + 16 * math.prod(storage.stack[-1:])  # Channels come last.
+        super().__init__(
+            path, storage, room + -room % (_DISK_PAGE_BYTES if storage.plain_bytes > 2**20 else 16)
+        )
         path.write_bytes(b"")
 
-    def write(self, coded: Iterable[tuple[int, bytes]]) -> None:
-        with self._path.open("r+b") as file:
-            file.seek(self._end)
-            for number, data in coded:
-                if self._storage.codec:
-                    self._offsets[number], self._sizes[number] = self._end, len(data)
-                    self._end += len(data)
-                else:
-                    file.seek(self._offsets[number])
-                file.write(data)
-                self.missing -= 1
-
     def write_directories(self) -> None:
-        assert self._storage.verbatim or not self.missing, "some strips or tiles were never written"
-        pages, at = math.prod(self._storage.stack), self._end + self._end % 2
-        most = at + (pages - 1) * self._directory_bytes(self._later_tags)
-        big = self._storage.always_big or most > _CLASSIC_LIMIT
-        start = (
-            struct.pack("<HHHQ", 43, 8, 0, _FIRST_DIRECTORY)
-            if big
-            else struct.pack("<HI8x", 42, _FIRST_DIRECTORY)
-        )
+        pages, at, big = self._plan_directories()
+        self._write_first_directory()
         with self._path.open("r+b") as file:
-            file.write(b"II" + start + self._directory(0, _FIRST_DIRECTORY, at * (pages > 1), big))
             file.seek(at)
             for page in range(1, pages):
-                at += file.write(self._directory(page, at, None if page + 1 < pages else 0, big))
+                following = None if page + 1 < pages else 0
+                at += file.write(self._directory(page, self.storage.page_tags(page), at, following, big))
 
-    def _directory_bytes(self, tags: list[Tag]) -> int:
-        """The most that a directory with these tags and its two tables can take."""
-        return 56 + sum(21 + len(tag.content) for tag in tags) + 16 * math.prod(self._storage.grid)
+    def measure_ranges(self, volume: Volume) -> None:
+        """Give a complete file the display ranges that it is to take from its data, if any."""
+        if not self.storage.tags_for_ranges:
+            return
+        if self.storage.verbatim:
+            source: Source = RawSource(self._path, self.start, volume)
+        else:
+            from poolcli.formats.tiff.pages import open_written
 
-    def _directory(self, page: int, at: int, following: int | None, big: bool) -> bytes:
-        """A page's directory and its values, to lie at `at`. With no `following`, the next comes right after."""
-        count = math.prod(self._storage.grid)
-        codes = (324, 325) if self._storage.tiled else (273, 279)
-        tables = [
-            Tag.of(code, LONG8 if big else LONG, table[page * count : (page + 1) * count])
-            for code, table in zip(codes, (self._offsets, self._sizes), strict=True)
-        ]
-        tags = sorted(tables + (self._later_tags if page else self._first_tags))
-        counter, entry, pointer = DIRECTORY_FORMS["<", big]
-        end = at + counter.size + len(tags) * entry.size + pointer.size
-        entries, values = [counter.pack(len(tags))], []
-        for code, kind, length, content in tags:
-            inline = len(content) <= pointer.size
-            entries.append(entry.pack(code, kind, length, content if inline else pointer.pack(end)))
-            if not inline:
-                values.append(content + bytes(len(content) % 2))
-                end += len(values[-1])
-        return b"".join((*entries, pointer.pack(end if following is None else following), *values))
+            source = open_written(self._path, volume)
+        with source:
+            ranges = measure_ranges([source], channel_count(volume))
+        self.storage = replace(self.storage, tags=self.storage.tags_for_ranges(ranges))
+        self._write_first_directory()
+
+    def _plan_directories(self) -> tuple[int, int, bool]:
+        """The number of pages, the offset of the second one's directory, and whether the file is a BigTIFF."""
+        storage, at = self.storage, self._end + self._end % 2
+        pages = math.prod(storage.stack)
+        most = at + (pages - 1) * storage.directory_bytes(storage.page_tags(1))
+        return pages, at, storage.always_big or most > CLASSIC_LIMIT
+
+    def _write_first_directory(self) -> None:
+        pages, second, big = self._plan_directories()
+        first = self._directory(0, self.storage.page_tags(0), FIRST_DIRECTORY, second * (pages > 1), big)
+        assert FIRST_DIRECTORY + len(first) <= self.start
+        with self._path.open("r+b") as file:
+            file.write((file_header(big) + first).ljust(self.start, b"\0"))
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
-    storage: Storage = layout.details
-    if storage.verbatim:
-        return RawSink(path, layout.volume, offset=create_verbatim(path, storage))
-    return _SegmentSink(path, storage)
+    if isinstance(layout.details, LevelPlan):
+        return _SegmentSink(LevelWriter(path, layout.details), layout.volume)
+    file = SegmentFile(path, layout.details)
+    return (
+        _VerbatimSink(file, path, layout.volume)
+        if file.storage.verbatim
+        else _SegmentSink(file, layout.volume)
+    )
 
 
 def create_verbatim(path: Path, storage: Storage) -> int:
@@ -252,15 +99,28 @@ def create_verbatim(path: Path, storage: Storage) -> int:
     return file.start
 
 
+class _VerbatimSink(RawSink):
+    def __init__(self, pages: SegmentFile, path: Path, volume: Volume) -> None:
+        pages.write_directories()
+        super().__init__(path, volume, offset=pages.start)
+        self._pages, self._volume = pages, volume
+
+    def finish(self) -> None:
+        super().finish()
+        self._pages.measure_ranges(self._volume)
+
+
 class _SegmentSink(Sink):
-    def __init__(self, path: Path, storage: Storage) -> None:
-        self._storage, self._file = storage, SegmentFile(path, storage)
+    def __init__(self, file: SegmentWriter, volume: Volume) -> None:
+        self._file, self._volume = file, volume
 
     def encode(self, region: Region, block: np.ndarray) -> Coded:
-        return list(self._storage.encode(region, block))
+        return list(self._file.storage.encode(region, block))
 
     def store(self, encoded: Coded) -> None:
         self._file.write(encoded)
 
     def finish(self) -> None:
         self._file.write_directories()
+        if isinstance(self._file, SegmentFile):
+            self._file.measure_ranges(self._volume)

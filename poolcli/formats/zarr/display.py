@@ -4,40 +4,35 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from poolcli.formats.base import Source
+from poolcli.formats.ranges import channel_count, measure_ranges
 from poolcli.formats.zarr.geometry import is_number
 from poolcli.formats.zarr.store import Json, as_object, objects
-from poolcli.model.grid import Grid
 from poolcli.model.metadata import Entry, Fact
-from poolcli.model.volume import Channel, Scaling, Volume, region_shape
+from poolcli.model.volume import Channel, Scaling, Volume
 
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFFFF", "FF00FF", "00FFFF", "FFFF00")
+_READERS = 8  # Each read of a remote store waits for a round trip.
 _CHANNEL_DEFAULTS = {"active": True, "coefficient": 1, "family": "linear", "inverted": False}
-_OMERO_KEYS = ("channels", "rdefs", "version", "id", "name")
+_MEASURED = "poolcli_measured"
+"""In the `omero` of an image whose input said nothing of its channels: the windows that came from the data."""
+_OMERO_KEYS = ("channels", "rdefs", "version", "id", "name", _MEASURED)
 # A label's property is counted on the grid if it speaks of voxels, or has only these words in its name.
 _VOXEL_WORDS = {"pixel", "pixels", "px", "voxel", "voxels", "bbox", "centroid"}
 _MEASURE_WORDS = {"area", "volume", "count", "size", "perimeter", "bounding", "box", "num", "n"}
-
-_SAMPLE_BYTES = 16 * 2**20
-_SAMPLE_BLOCK_BYTES = 2**20
-_FEWEST_SAMPLES = 4
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
-
-
-def _channel_count(volume: Volume) -> int:
-    axis = volume.axis("c")
-    return 1 if axis is None else volume.shape[axis]
 
 
 def with_omero(volume: Volume, omero: object) -> Volume:
     """The volume with its channels, and an entry for each further setting that is not the default."""
     stated = objects(as_object(omero).get("channels"))
-    if len(stated) != _channel_count(volume):
+    if _is_as_measured(stated, objects(as_object(omero).get(_MEASURED))):
+        return volume
+    if len(stated) != channel_count(volume):
         return replace(volume, entries=(*volume.entries, Entry("omero"))) if stated else volume
     slope, intercept = volume.scaling or Scaling(1, 0)
     channels = []
@@ -55,9 +50,21 @@ def with_omero(volume: Volume, omero: object) -> Volume:
     return replace(volume, channels=tuple(channels), entries=volume.entries + entries)
 
 
+def _is_as_measured(channels: list[Json], windows: list[Json]) -> bool:
+    """Whether the channels are still just those that poolcli made up, so that they are nothing to keep."""
+    return channels == [
+        {"window": window, "active": True, "color": _usual_colour(index, len(windows))}
+        for index, window in enumerate(windows)
+    ]
+
+
+def _usual_colour(index: int, count: int) -> str:
+    return "FFFFFF" if count == 1 else _COLOURS[index % len(_COLOURS)]
+
+
 def as_rgb(volume: Volume) -> Volume:
     """The volume with its channels as a pixel's samples, less the settings that only show them as such."""
-    if _channel_count(volume) not in (3, 4):
+    if channel_count(volume) not in (3, 4):
         return volume
     channels = tuple(
         Channel(name, None if colour == usual else colour, None if shown == (0, 255) else shown)
@@ -87,9 +94,10 @@ def omero_for(volume: Volume, old: Json) -> tuple[Json, set[str]]:
 
     A channel with no display range has no window yet: see `with_windows`.
     """
-    count = _channel_count(volume)
+    count = channel_count(volume)
     known = volume.channels if len(volume.channels) == count else ()
-    if not (known or volume.colour):
+    is_made_up = not (known or volume.colour)
+    if is_made_up and (volume.labels or count > len(_COLOURS)):
         return {}, set()
     if len(objects(old.get("channels"))) != len(known):
         old = {}
@@ -98,23 +106,31 @@ def omero_for(volume: Volume, old: Json) -> tuple[Json, set[str]]:
         name, colour, shown = known[index] if known else Channel()
         if volume.colour and volume.dtype == np.uint8 and volume.same_quantity:
             shown = shown or (0, 255)
-        usual = "FFFFFF" if count == 1 else _COLOURS[index % len(_COLOURS)]
+        usual = _usual_colour(index, count)
         channel = {key: value for key, value in settings.items() if key not in ("label", "window")}
         channel |= {"color": colour or _colour(settings) or usual} | ({"label": name} if name else {})
         if shown and all(map(math.isfinite, shown)):
-            channel["window"] = _window(float(shown[0]), float(shown[1]), as_object(settings.get("window")))
+            channel["window"] = _window(
+                float(shown[0]), float(shown[1]), as_object(settings.get("window")), volume.dtype
+            )
         channels.append(channel)
     rendering = _rendering(volume, old) if old else {"model": "color" if count > 1 else "greyscale"}
-    omero = {key: value for key, value in old.items() if key != "version"}
+    omero = {key: value for key, value in old.items() if key not in ("version", _MEASURED)}
+    omero |= {_MEASURED: []} if is_made_up else {}
     kept = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE, *_omero_settings(old)}
     return omero | {"channels": channels, "rdefs": rendering}, kept
 
 
-def _window(start: float, end: float, old: Json) -> Json:
-    """The schema also wants the limits of the viewer's slider."""
+def _window(start: float, end: float, old: Json, dtype: np.dtype) -> Json:
+    """The schema also wants the limits of the viewer's slider. Those of a short integer type are of use there."""
+    low, high = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if dtype.kind in "iu" and dtype.itemsize <= 2
+        else (start, end)
+    )
     is_same = (old.get("start"), old.get("end")) == (start, end)
     limits = {key: old[key] for key in ("min", "max") if is_same and is_number(old.get(key))}
-    return {"min": start, "max": end, "start": start, "end": end} | limits
+    return {"min": min(low, start), "max": max(high, end), "start": start, "end": end} | limits
 
 
 def _rendering(volume: Volume, old: Json) -> Json:
@@ -128,52 +144,15 @@ def _rendering(volume: Volume, old: Json) -> Json:
     return settings
 
 
-def with_windows(omero: Json, levels: Iterator[Source]) -> Json:
+def with_windows(omero: Json, levels: Iterable[Source]) -> Json:
     """`omero` with a window that shows the data of `levels` for each channel that has none."""
     channels = omero["channels"]
     if all("window" in channel for channel in channels):
         return omero
-    lows, highs = np.full(len(channels), np.inf), np.full(len(channels), -np.inf)
-    for source in levels:
-        for places, values in _samples(source):
-            if values.dtype.kind in "bc":
-                values = abs(values).astype("f4")
-            if source.volume.fill is not None:
-                values = np.where(values == source.volume.fill, np.nan, values)
-            if values.dtype.kind == "f":
-                values[np.isinf(values)] = np.nan
-            lows[places] = np.fmin(lows[places], np.fmin.reduce(values, axis=1))
-            highs[places] = np.fmax(highs[places], np.fmax.reduce(values, axis=1))
-        if source.volume.colour:
-            lows[:], highs[:] = lows.min(), highs.max()  # Separate ranges would change the hues.
-    windows = (
-        _window(low, high, {}) if low < high else _window(min(low, 0.0), max(high, 0.0) or 1.0, {})
-        for low, high in zip(lows.tolist(), highs.tolist(), strict=True)
-    )
-    pairs = zip(channels, windows, strict=True)
-    return omero | {"channels": [{"window": window} | channel for channel, window in pairs]}
-
-
-def _samples(source: Source) -> Iterator[tuple[slice, np.ndarray]]:
-    """Whole chunks from all over a level in C order, or all of a small one: some channels, and a row each."""
-    volume, axis, count = source.volume, source.volume.axis("c"), _channel_count(source.volume)
-    block = list(source.access.chunks or volume.shape)
-    for each in reversed(range(volume.ndim)):
-        times = max(_SAMPLE_BLOCK_BYTES // (math.prod(block) * volume.dtype.itemsize), 1)
-        block[each] = min(block[each] * times, volume.shape[each])
-    step = 1 if axis is None else block[axis]
-    one_channel = tuple(1 if each == axis else length for each, length in enumerate(volume.shape))
-    grid = Grid(one_channel, tuple(block), volume.order)
-    wanted = max(grid.count * _SAMPLE_BYTES // volume.nbytes, _FEWEST_SAMPLES)
-    # Even steps could fall in line with the grid, and meet only its dark edge.
-    spread = (int((0.5 + index * _GOLDEN_RATIO) % 1 * grid.count) for index in range(wanted))
-    for number in range(grid.count) if wanted >= grid.count else spread:
-        for first in range(0, count, step):
-            places = slice(first, min(first + step, count))
-            region = tuple(places if each == axis else part for each, part in enumerate(grid.region(number)))
-            values = np.empty(region_shape(region), volume.dtype)
-            source.read(region, values)
-            yield places, np.moveaxis(values, axis or 0, 0).reshape(places.stop - first, -1)
+    ranges = measure_ranges(levels, len(channels), _READERS)
+    windows = [{"min": low, "max": high, "start": low, "end": high} for low, high in ranges]
+    channels = [{"window": window} | channel for channel, window in zip(channels, windows, strict=True)]
+    return omero | {"channels": channels} | ({_MEASURED: windows} if _MEASURED in omero else {})
 
 
 def label_entries(volume: Volume, label: Json) -> list[Entry]:

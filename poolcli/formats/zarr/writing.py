@@ -98,8 +98,9 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         kept |= names
     free, free_names = attributes_for(levels[0], base64_fill=zarr_format == 3)
     free.pop("_FillValue", None)
-    attributes = {key: value for key, value in free.items() if key not in _RESERVED[version]}
-    kept |= free_names - _RESERVED[version]
+    reserved = _IMAGE_KEYS if header and header.version == version else _RESERVED[version]
+    attributes = {key: value for key, value in free.items() if key not in reserved}
+    kept |= free_names - reserved
     if levels[0].colour and "c" in letters:
         notes["rgb"] = True
         kept.add(RGB)
