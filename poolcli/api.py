@@ -13,6 +13,7 @@ from poolcli.model.arguments import parse_shape
 from poolcli.options import Command, as_keywords, parse_options
 from poolcli.report import Report
 from poolcli.run.arrays import is_on_gpu, run_on_arrays
+from poolcli.run.calls import Call, Task
 from poolcli.run.run import explain_shape, run
 
 if TYPE_CHECKING:
@@ -70,14 +71,7 @@ def pool(
     >>> pool(np.ones((9, 8, 8)), "avg", kernel=(3, 2, 2), stride=2, axes="zyx").shape
     (4, 4, 4)
     """
-    if return_indices:
-        from poolcli.run.indices import pool_with_indices
-
-        with _in_keywords():
-            results, messages = pool_with_indices(x, method, {**options})
-        _warn(map(as_keywords, messages))
-        return results
-    return _on_arrays("pool", [x], method, {**options})
+    return _on_arrays("indices" if return_indices else "pool", [x], method, {**options})
 
 
 def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
@@ -97,10 +91,7 @@ def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
     ndarray
         A new array of the type of `y`.
     """
-    from poolcli.run import indices as run_indices
-
-    with _in_keywords():
-        return run_indices.unpool(y, indices, shape, options)
+    return _on_arrays("unpool", [indices, y], "max", {**options, "shape": shape})
 
 
 def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[BackwardOptions]) -> Any:
@@ -308,13 +299,14 @@ def _on_files(
     return report
 
 
-def _on_arrays(command: Command, arrays: list[Any], method: str | None, given: dict[str, Any]) -> Any:
+def _on_arrays(task: Task, arrays: list[Any], method: str | None, given: dict[str, Any]) -> Any:
     with _in_keywords():
+        call = Call(task, method, given)
         if any(map(is_on_gpu, arrays)):
             from poolcli.run import device_arrays
 
-            result, messages = device_arrays.run_on_device_arrays(command, arrays, method, given)
+            results, messages = device_arrays.run_on_device_arrays(call, arrays)
         else:
-            result, messages = run_on_arrays(parse_options(command, method, given, "arrays"), arrays)
+            results, messages = run_on_arrays(call, arrays)
     _warn(map(as_keywords, messages))
-    return result
+    return results[0] if len(results) == 1 else tuple(results)

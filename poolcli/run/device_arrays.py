@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolcli.errors import DataError, UsageError
+from poolcli.errors import UsageError
 from poolcli.kernels.cuda.gpu import Gpu, open_gpu
 from poolcli.kernels.cuda.libraries import Layout, library_of
 from poolcli.kernels.cuda.program import Buffer, View
 from poolcli.kernels.cuda.steps import ResidentRun
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.operation import Operation
-from poolcli.model.volume import Volume
-from poolcli.options import Command, Options, parse_options
-from poolcli.plan.plan import Input
-from poolcli.plan.planner import make_plan
-
-_MOST_PREPARED = 256
+from poolcli.run.calls import MOST_PREPARED, Call, Outcome, volume_of
 
 
 class _Prepared(NamedTuple):
@@ -32,16 +26,13 @@ class _Prepared(NamedTuple):
 
 
 _prepared: dict[Hashable, _Prepared] = {}
-"""Parsing and planning take longer than most kernels, so they are done once for each kind of call."""
 
 
-def run_on_device_arrays(
-    command: Command, given: Sequence[Any], method: str | None, options: dict[str, Any]
-) -> tuple[Any, tuple[str, ...]]:
-    """The output, in the library, memory order and stream of the first array; and the plan's warnings."""
-    if command == "fractions":
-        raise UsageError("fractions takes no array on the GPU. Copy it to the host, for the CPU or for cuda.")
-    if str(options.get("device")).lower() == "cpu":
+def run_on_device_arrays(call: Call, given: Sequence[Any]) -> Outcome:
+    """The results are in the library, memory order and stream of the first array."""
+    if call.task not in ("pool", "backward"):
+        raise UsageError("This call takes no array on the GPU. Copy it to the host, for the CPU or for cuda.")
+    if str(call.keywords.get("device")).lower() == "cpu":
         raise UsageError(
             "The array is on the GPU, but device='cpu'. Copy it to the host, or leave device out."
         )
@@ -49,11 +40,11 @@ def run_on_device_arrays(
     library = library_of(type(x))
     form, x_address, stream = described = library.describe(x)
     dzdy_form, dzdy_address, dzdy_stream = described if dzdy is x else library_of(type(dzdy)).describe(dzdy)
-    key = _snapshot(method, options), len(given), form, dzdy_form
+    key = call, form, dzdy_form
     if (prepared := _prepared.get(key)) is None:
         layouts = [library_of(type(array)).layout(array) for array in given]
-        prepared = _prepare(parse_options(command, method, options, "arrays"), layouts)
-        if len(_prepared) >= _MOST_PREPARED:
+        prepared = _prepare(call, layouts)
+        if len(_prepared) >= MOST_PREPARED:
             _prepared.clear()
         _prepared[key] = prepared
     gpu, run, result_layout, workspace_layout, warnings = prepared
@@ -70,23 +61,15 @@ def run_on_device_arrays(
         if not library.frees_in_stream_order:
             gpu.synchronize(stream)
     del workspace
-    return result, warnings
+    return Outcome([result], warnings)
 
 
-def _snapshot(method: str | None, options: dict[str, Any]) -> Hashable:
-    """Unlike ==, a pickle tells 1 from True and 1.0, and holds a list as it is now. It is never loaded."""
-    try:
-        return pickle.dumps((method, options))
-    except Exception:
-        return object()  # Equal to no other, so such a call is planned afresh.
-
-
-def _prepare(options: Options, layouts: Sequence[Layout]) -> _Prepared:
+def _prepare(call: Call, layouts: Sequence[Layout]) -> _Prepared:
     ordinal = layouts[0].ordinal
     if layouts[-1].ordinal != ordinal:
         raise UsageError("X and DZDY are on different GPUs. Move one of them.")
-    gpu, volumes = open_gpu(ordinal), [_volume(layout) for layout in layouts]
-    (level,) = make_plan(options, [*map(Input, volumes)]).levels
+    gpu, volumes = open_gpu(ordinal), [volume_of(each.shape, each.dtype, each.pitches) for each in layouts]
+    level = call.plan(volumes)
     assert isinstance(level.operation, Operation)
     views = [View(level.input.to_storage(layout.pitches), Buffer(at)) for at, layout in enumerate(layouts)]
     if level.crop:
@@ -97,10 +80,3 @@ def _prepare(options: Options, layouts: Sequence[Layout]) -> _Prepared:
     result = Layout(level.output.shape, pitches, level.operation.result_type, ordinal)
     workspace = Layout((run.workspace_bytes,), (1,), np.dtype("uint8"), ordinal)
     return _Prepared(gpu, run, result, workspace if run.workspace_bytes else None, level.warnings)
-
-
-def _volume(layout: Layout) -> Volume:
-    volume = Volume.strided(layout.shape, layout.dtype, layout.pitches)
-    if volume.defect:
-        raise DataError(f"The array cannot be pooled: {volume.defect}")
-    return volume

@@ -13,6 +13,7 @@ from poolcli.model.volume import Volume, region_shape
 from poolcli.model.window import input_region
 from poolcli.plan.gradient import plan_gradient
 from poolcli.plan.levels import plan_pooling
+from poolcli.run.arrays import prepare
 from tests.planning import parsed
 
 GUARD = 4096
@@ -24,11 +25,13 @@ POISON = 0xFF
 def tuned_kernels():
     """Give small arrays the kernels that large ones get."""
     make_step.cache_clear()
+    prepare.cache_clear()
     try:
         with mock.patch.object(tables, "LEAST_TUNED_WORK", 0):
             yield
     finally:
         make_step.cache_clear()
+        prepare.cache_clear()
 
 
 @contextlib.contextmanager

@@ -44,7 +44,7 @@ from poolcli.model.geometry import Frame, Geometry, Placement
 from poolcli.model.metadata import Entry
 from poolcli.model.volume import Channel, Volume
 
-__all__ = ["create_sink", "open_source", "plan_output"]
+__all__ = ["create_sink", "describe", "open_source", "plan_output"]
 
 _CIFTI_INTENTS = range(3000, 3100)
 _AFNI, _COMMENT, _CARET, _CIFTI = 4, 6, 30, 32
@@ -65,7 +65,7 @@ def open_source(path: Path, pick: str | None) -> Source:
         if native.is_analyze and (mat_path := find_mat(voxel_path)):
             native = _placed_by_spm(native, spm_affines(mat_path), warnings)
             files.append(mat_path)
-        volume = _describe(native, header_path)
+        volume = describe(native, header_path)
     if volume.has("pixdim"):
         warnings.append(
             "The NIfTI sform and pixdim give different voxel sizes. The sform's are used; "
@@ -108,7 +108,7 @@ def _placed_by_spm(native: Native, affines: np.ndarray, warnings: list[str]) -> 
     return replace(native, analyze_notes=(*native.analyze_notes, "mat of later volumes"))
 
 
-def _describe(native: Native, path: Path) -> Volume:
+def describe(native: Native, path: Path) -> Volume:
     header = native.header
     intent = int(header["intent_code"])
     if intent in _CIFTI_INTENTS or any(code == _CIFTI for code, _ in native.extensions):

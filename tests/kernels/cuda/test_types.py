@@ -8,8 +8,7 @@ import pytest
 import poolcli
 from poolcli.model.volume import Scaling, Volume
 from poolcli.plan.levels import plan_pooling
-from poolcli.plan.plan import Plan
-from poolcli.run.arrays import compute
+from poolcli.run.arrays import Job
 from tests import oracle
 from tests.planning import parsed
 from tests.strategies import voxels
@@ -22,7 +21,7 @@ def pool(x, method, **options):
 def pool_scaled(x, scaling, method, *, keep_scaling=False, **options):
     volume = replace(Volume.strided(x.shape, x.dtype, x.strides), scaling=scaling)
     level = plan_pooling(volume, parsed(method, factor=2, **options), keep_scaling=keep_scaling)
-    return compute(Plan(parsed(factor=1, device="cuda", threads=1), (), (level,)), [x])
+    return Job(level, parsed(factor=1, device="cuda", threads=1)).run([x]).results[0]
 
 
 @pytest.mark.parametrize("dtype", ["c8", ">c16"])
