@@ -145,12 +145,14 @@ class WinnerSpec(NamedTuple):
 
 class IndicesSpec(NamedTuple):
     reader: Reader
-    result: str
+    """Of voxels that need no decoding."""
     line: Line
     largest: bool
     rank: str
-    group: int
-    """Rows merged in one sweep."""
+    lanes: int
+    """The elements of a row that are merged at once. A row has that many or more."""
+    outputs: int
+    """The same for the windows along the line."""
     in_order: bool
     """A window's rows come in tie order and none of their voxels is skipped, so a later one has to be better."""
 

@@ -31,13 +31,13 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(_DOUBLE, kind.lanes))
 
 
-def _shuffled(builder: Any, one: Any, other: Any, places: Any) -> Any:
+def emit_shuffle(builder: Any, one: Any, other: Any, places: Any) -> Any:
     return builder.shuffle_vector(one, other, ir.VectorType(_INDEX, len(places))(list(places)))
 
 
-def _repeated(builder: Any, value: Any, lanes: int) -> Any:
+def emit_repeat(builder: Any, value: Any, lanes: int) -> Any:
     one = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INDEX(0))
-    return _shuffled(builder, one, one, [0] * lanes)
+    return emit_shuffle(builder, one, one, [0] * lanes)
 
 
 def _call(builder: Any, name: str, vector: Any) -> Any:
@@ -50,17 +50,17 @@ def _call(builder: Any, name: str, vector: Any) -> Any:
     return builder.call(function, [vector])
 
 
-def _load(builder: Any, pointer: Any, lanes: int) -> Any:
+def emit_load(builder: Any, pointer: Any, lanes: int) -> Any:
     kind = ir.VectorType(pointer.type.pointee, lanes)
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
-def _store(builder: Any, vector: Any, pointer: Any) -> None:
+def emit_store(builder: Any, vector: Any, pointer: Any) -> None:
     builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
 
 
 def _load_doubles(builder: Any, pointer: Any, kind: Any, lanes: int, swapped: bool) -> Any:
-    stored, doubles = _load(builder, pointer, lanes), ir.VectorType(_DOUBLE, lanes)
+    stored, doubles = emit_load(builder, pointer, lanes), ir.VectorType(_DOUBLE, lanes)
     if swapped:
         bits = builder.bitcast(stored, ir.VectorType(ir.IntType(kind.bitwidth), lanes))
         stored = builder.bitcast(_call(builder, "bswap", bits), stored.type)
@@ -106,10 +106,10 @@ def sweeper(lanes: int, taps: int, swapped: bool, prefetches: range, *, adds: bo
 
             rows = [builder.gep(source, [offset]) for offset in listed(offsets)]
             later_rows = [builder.gep(later, [offset]) for offset in listed(later_offsets)]
-            factors = [_repeated(builder, weight, lanes) for weight in listed(weights)]
+            factors = [emit_repeat(builder, weight, lanes) for weight in listed(weights)]
 
             def start(at: Any) -> Any:
-                return _load(builder, builder.gep(line, [at]), lanes) if adds else factors[0].type(None)
+                return emit_load(builder, builder.gep(line, [at]), lanes) if adds else factors[0].type(None)
 
             def weigh(at: Any, sums: Any) -> None:
                 for row, step in itertools.product(later_rows, prefetches):
@@ -117,7 +117,7 @@ def sweeper(lanes: int, taps: int, swapped: bool, prefetches: range, *, adds: bo
                 for row, factor in zip(rows, factors, strict=True):
                     values = _load_doubles(builder, builder.gep(row, [at]), kind, lanes, swapped)
                     sums = builder.fadd(sums, builder.fmul(values, factor))
-                _store(builder, sums, builder.gep(line, [at]))
+                emit_store(builder, sums, builder.gep(line, [at]))
 
             last = builder.sub(length, number(lanes))
             end = start(last)  # Now, since the last vector overlaps the one before it.
@@ -132,7 +132,7 @@ def sweeper(lanes: int, taps: int, swapped: bool, prefetches: range, *, adds: bo
 
 
 def _equal_lanes(builder: Any, pointer: Any, value: Any) -> Any:
-    stored, wanted = _load(builder, pointer, 4), _repeated(builder, value, 4)
+    stored, wanted = emit_load(builder, pointer, 4), emit_repeat(builder, value, 4)
     compare = builder.icmp_unsigned if isinstance(value.type, ir.IntType) else builder.fcmp_ordered
     return compare("==", stored, wanted)
 
@@ -164,7 +164,9 @@ def repeater(lanes: int) -> Any:
 
     @intrinsic
     def repeat(context: Any, number: Any) -> Any:
-        return Vector(lanes)(types.float64), lambda _, builder, __, given: _repeated(builder, given[0], lanes)
+        return Vector(lanes)(types.float64), lambda _, builder, __, given: emit_repeat(
+            builder, given[0], lanes
+        )
 
     return repeat
 
@@ -194,13 +196,13 @@ def totals(context: Any, first: Any, second: Any, third: Any, fourth: Any) -> An
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def added(one: Any, other: Any, left: list[int], step: int) -> Any:
-            halves = (_shuffled(builder, one, other, [at + shift for at in left]) for shift in (0, step))
+            halves = (emit_shuffle(builder, one, other, [at + shift for at in left]) for shift in (0, step))
             return builder.fadd(*halves)
 
         a, b, c, d = arguments
         if first.lanes == 2:
             return added(
-                _shuffled(builder, a, c, range(4)), _shuffled(builder, b, d, range(4)), [0, 4, 2, 6], 1
+                emit_shuffle(builder, a, c, range(4)), emit_shuffle(builder, b, d, range(4)), [0, 4, 2, 6], 1
             )
         return added(added(a, b, [0, 4, 2, 6], 1), added(c, d, [0, 4, 2, 6], 1), [0, 1, 4, 5], 2)
 
@@ -238,7 +240,7 @@ def store(context: Any, pointer: Any, vector: Any) -> Any:
             values = builder.fptrunc(values, stored)
             nan = stored([float("nan")] * lanes)
             values = builder.select(builder.fcmp_unordered("uno", values, values), nan, values)
-        _store(builder, values, address)
+        emit_store(builder, values, address)
         return context.get_dummy_value()
 
     return types.none(pointer, vector), generate
@@ -249,7 +251,7 @@ def keep(context: Any, pointer: Any, vector: Any) -> Any:
     """As it is, among float64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _store(builder, arguments[1], arguments[0])
+        emit_store(builder, arguments[1], arguments[0])
         return context.get_dummy_value()
 
     return types.none(pointer, vector), generate

@@ -15,26 +15,16 @@ from poolcli.kernels.cpu.jit.rows import (
     outputs_per_prefetch,
     prefetcher,
 )
-from poolcli.kernels.cpu.jit.tools import Built, Helper, Pointer, either, helper, restrict, scalar, shifted
+from poolcli.kernels.cpu.jit.tools import Built, Pointer, either, helper, restrict, scalar, shifted
 from poolcli.kernels.cpu.jit.voxels import encoder, reading
 from poolcli.kernels.cpu.specs import WinnerSpec
-
-
-def beating(largest: bool) -> Helper:
-    """Whether a voxel is strictly better than the leader. A NaN beats every number."""
-
-    @helper
-    def beats(voxel: Any, leader: Any) -> bool:
-        return (not (voxel <= leader if largest else voxel >= leader)) & (leader == leader)
-
-    return beats
 
 
 def build(spec: WinnerSpec) -> Built:
     read, (kernel, stride, dilation, channels) = reading(spec.reader), spec.line
     decode, value, is_ignored = read.decode, read.value, read.ignored
-    beats, omits_nan, skips, index = (
-        beating(spec.largest),
+    largest, omits_nan, skips, index = (
+        spec.largest,
         spec.reader.omits_nan,
         spec.reader.skips,
         scalar(spec.index_type),
@@ -42,6 +32,10 @@ def build(spec: WinnerSpec) -> Built:
     prefetch_run, pace = prefetcher(np.dtype(spec.reader.dtype).itemsize), stride * channels
     chunk, encode = outputs_per_prefetch(spec.line), encoder(spec.total)
     inner_range, real_taps = line_walker(spec.line)
+
+    @helper
+    def beats(voxel: Any, leader: Any) -> bool:
+        return (voxel > leader if largest else voxel < leader) | ((voxel != voxel) & (leader == leader))
 
     @helper
     def counts(raw: Any, settings: Any) -> bool:
