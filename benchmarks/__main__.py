@@ -18,6 +18,7 @@ SECTIONS = {
     "means": "grids",
     "filters": "grids",
     "scans": "commands",
+    "dicom": "dicom",
     "regions": "commands",
     "files": "commands",
     "zarr": "commands",

@@ -1,5 +1,6 @@
 """One peer's whole job as a process: `peer_job.py NAME INPUT OUTPUT`. Each imports only what it needs."""
 
+import os
 import sys
 
 PYRAMID_LEVELS = 3
@@ -23,7 +24,8 @@ def simpleitk_resample(source, target, voxel_size):
 
     import SimpleITK
 
-    image, spacing = SimpleITK.ReadImage(source), float(voxel_size)
+    files = SimpleITK.ImageSeriesReader.GetGDCMSeriesFileNames(source) if os.path.isdir(source) else source
+    image, spacing = SimpleITK.ReadImage(files), float(voxel_size)
     steps = [spacing / own for own in image.GetSpacing()]
     resampler = SimpleITK.ResampleImageFilter()
     resampler.SetSize([math.ceil(length / step) for length, step in zip(image.GetSize(), steps, strict=True)])
