@@ -18,14 +18,14 @@ from benchmarks.timing import OURS, Table
 SHAPE, SPACING, INTERCEPT = (300, 512, 512), (1.25, 0.7, 0.7), -1024
 
 
-def write_series(folder: Path, volume: np.ndarray) -> Path:
-    """12-bit slices with the whole header of a real one, under names that are out of order."""
+def write_series(folder: Path, volume: np.ndarray, bits: int) -> Path:
+    """Slices with the whole header of a real one, under names that are out of order."""
     folder.mkdir()
     image = pydicom.dcmread(pydicom.examples.get_path("ct"))
     image.RescaleIntercept, image.PixelSpacing = INTERCEPT, list(SPACING[1:])
     del image.PixelPaddingValue
     for z, name in enumerate(np.random.default_rng(0).permutation(len(volume))):
-        image.set_pixel_data(volume[z], "MONOCHROME2", 12)
+        image.set_pixel_data(volume[z], "MONOCHROME2", bits)
         image.InstanceNumber, image.ImagePositionPatient = z + 1, [-180, -180, z * SPACING[0]]
         image.save_as(folder / f"IM{name:04}")
     return folder
@@ -33,7 +33,7 @@ def write_series(folder: Path, volume: np.ndarray) -> Path:
 
 def dicom(folder: Path) -> dict[str, Table]:
     stored, steps = volumes.scan(SHAPE, "uint16"), [2 / each for each in SPACING]
-    source, size = write_series(folder / "series", stored), np.ceil(np.divide(SHAPE, steps)).astype(int)
+    size = np.ceil(np.divide(SHAPE, steps)).astype(int)
     area, linear = (dense(stored, size, kind, steps) + INTERCEPT for kind in ("area", "linear"))
 
     def check(outputs: Mapping[str, Path]) -> None:
@@ -43,11 +43,14 @@ def dicom(folder: Path) -> dict[str, Table]:
         inner = np.s_[:-1, :-1, :-1]  # SimpleITK leaves a voxel empty if its centre is outside.
         assert_close("SimpleITK", _load(outputs["SimpleITK"]).T[inner], linear[inner], 1)
 
-    contenders = {
-        OURS: _ours(source, "avg", "--voxel-size", 2),
-        "SimpleITK": _peer("simpleitk_resample", source, "2"),
-    }
-    usages = _contest(folder, ".nii", contenders, check=check)
-    share = usages[OURS].peak_bytes / usages["SimpleITK"].peak_bytes
-    row = [*_row("300 slices of 512x512 to 2 mm `.nii`", usages)[:-1], f"{share:.0%}"]
-    return {"dicom": Table([*HEADER[:-1], "Share of its memory"], [row])}
+    table = Table([*HEADER[:-1], "Share of its memory"], [])
+    for dtype, bits in (("uint16", 12), ("int16", 16)):  # SimpleITK widens the second to int32.
+        source = write_series(folder / dtype, stored.astype(dtype), bits)
+        contenders = {
+            OURS: _ours(source, "avg", "--voxel-size", 2),
+            "SimpleITK": _peer("simpleitk_resample", source, "2"),
+        }
+        usages = _contest(folder, ".nii", contenders, rounds=5, check=check)
+        share = usages[OURS].peak_bytes / usages["SimpleITK"].peak_bytes
+        table.rows.append([*_row(f"300 slices of 512x512, {bits} bits", usages)[:-1], f"{share:.0%}"])
+    return {"dicom": table}

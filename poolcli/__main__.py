@@ -11,13 +11,14 @@ import sys
 from types import FrameType
 from typing import NoReturn
 
-from poolcli.errors import INTERRUPTED_STATUS, interrupted
+from poolcli.errors import INTERRUPTED_STATUS, interrupted, is_command
 from poolcli.storage.local import expand_wildcards, stop_signals
 
 
 def main() -> None:
     # poolcli multiplies no large matrices, and BLAS's idle threads only slow NumPy's import.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    is_command.set()
     gc.disable()  # Until the command has imported what it needs.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

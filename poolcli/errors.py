@@ -10,6 +10,8 @@ from collections.abc import Iterator
 INTERRUPTED_STATUS = 130
 interrupted = threading.Event()
 """Set by the command's signal handler, since only the main thread feels a KeyboardInterrupt."""
+is_command = threading.Event()
+"""Set if the process is the command's own, and not that of a caller in Python."""
 
 
 class PoolError(Exception):

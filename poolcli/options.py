@@ -321,7 +321,12 @@ class Options:
         commands=_ALL,
     )
     series: str | None = _setting(
-        "Files", "The series in a TIFF input.", _text, metavar="N", keyword_type="int | str", commands=_ALL
+        "Files",
+        "The series in a TIFF or DICOM input.",
+        _text,
+        metavar="N",
+        keyword_type="int | str",
+        commands=_ALL,
     )
     follow_links: bool = _setting("Files", "Let an input draw on files outside its folder.", commands=_ALL)
     force: bool = _setting("Files", "Replace an existing output.", aliases=("-f",))

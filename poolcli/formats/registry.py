@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
-from collections.abc import Sequence
+import sys
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from poolcli.errors import InputError, ResourceError, UsageError, missing_extra, reading
+from poolcli.errors import InputError, ResourceError, UsageError, is_command, missing_extra, reading
 from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StackModule, StoreModule
 from poolcli.formats.fitting import RGB
 from poolcli.formats.slices import is_numbered_stack
@@ -21,6 +24,7 @@ from poolcli.storage.location import Location, lies_within
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _SNIFF_BYTES = 4096
+_importing = threading.RLock()
 _SERIAL_NAME = re.compile(r"[^.]*[0-9][^.]*|.*\.[0-9]+")
 _BIDS_LABEL_ENDINGS = ("_dseg", "_mask")
 
@@ -61,6 +65,8 @@ class Format:
     always_fortran: bool = False
     """Fortran order is the format's own, and not an accident of how one array was saved."""
     extra: str | None = None
+    needless: tuple[str, ...] = ()
+    """Packages that its library imports if they are installed, and that only slow the command's start."""
 
     @property
     def is_folder(self) -> bool:
@@ -80,7 +86,8 @@ class Format:
     @property
     def module(self) -> FormatModule:
         try:
-            return cast(FormatModule, importlib.import_module(f"poolcli.formats.{self.module_name}"))
+            with _hiding(self.needless):
+                return cast(FormatModule, importlib.import_module(f"poolcli.formats.{self.module_name}"))
         except ModuleNotFoundError as error:
             if self.extra is None:
                 raise
@@ -102,6 +109,19 @@ class Format:
         return cast(StackModule, self.module)
 
 
+@contextlib.contextmanager
+def _hiding(packages: Sequence[str]) -> Iterator[None]:
+    """Make packages seem absent, but only to the command: a caller in Python may want the libraries whole."""
+    with _importing:
+        hidden = [name for name in packages if is_command.is_set() and name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        try:
+            yield
+        finally:
+            for name in hidden:
+                del sys.modules[name]
+
+
 DICOM = Format(
     "dicom",
     "dicom",
@@ -113,6 +133,7 @@ DICOM = Format(
     written_as=".nii.gz",
     picked_by="series",
     extra="dicom",
+    needless=("requests", "tqdm"),
 )
 # MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
 FORMATS = (
@@ -160,6 +181,7 @@ FORMATS = (
         (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
         ((344, b"n+1\0"), (344, b"ni1\0"), (4, b"n+2\0"), (4, b"ni2\0")),
         pair=("img", "hdr"),
+        needless=("pydicom",),
         keeps_scaling=True,
         needs_every_size=True,
     ),
@@ -182,7 +204,7 @@ FORMATS = (
         ((208, b"MAP "),),
         needs_every_size=True,
     ),
-    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True),
+    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True, needless=("pydicom",)),
     Format(
         "tiff-slices",
         "tiff_slices",

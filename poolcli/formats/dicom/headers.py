@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
 import math
 import os
@@ -51,8 +52,11 @@ _PIXELS = (*FLOAT_PIXELS, 0x7FE00010)
 _BINARY_FORMS = {"US": "H", "UL": "L", "FD": "d"}
 _UNDEFINED_LENGTH = 0xFFFFFFFF
 _SEQUENCE_END = b"\xfe\xff\xdd\xe0"
-_PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, EOFError, RuntimeError, OSError)
-_LIBRARY_ERRORS = (InvalidDicomError, BytesLengthException, struct.error, zlib.error)
+_USUAL_HEADER_BYTES = 2**17
+_PARSE_ERRORS = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError, EOFError, RuntimeError, OSError),
+    *(InvalidDicomError, BytesLengthException, struct.error, zlib.error),
+)
 # Other names can hold a patient's name, a date or a UID.
 _COUNTING_NAME = re.compile(
     r"(i|im|img|image|ct|mr|pt|slice|file|z)?[-_.]?0*\d{1,5}(-\d{1,4})?(\.dcm)?", re.I
@@ -88,7 +92,7 @@ class Place:
         try:
             with self.path.open("rb") as file:
                 yield file
-        except (*_PARSE_ERRORS, *_LIBRARY_ERRORS) as error:
+        except _PARSE_ERRORS as error:
             if isinstance(error, OSError) and error.errno:
                 raise InputError(self.given, f"cannot read {self}: {os.strerror(error.errno)}.") from None
             raise self.damaged(cause) from None
@@ -115,7 +119,7 @@ class Header:
 def read_header(place: Place) -> Header | None:
     """None for a report, a plan, a DICOMDIR or any other object without pixels."""
     with place.opened("its header cannot be parsed") as file:
-        dataset, stream, (pixel_tag, length) = parse(file)
+        dataset, stream, (pixel_tag, length) = _parse_start(file) or parse(file)
         offset = stream.tell()
         fields, meta = _fields(dataset), dataset.file_meta
         frames = tuple(map(_fields, dataset[_PER_FRAME].value)) if _PER_FRAME in dataset else ()
@@ -135,6 +139,18 @@ def is_multi_frame(place: Place) -> bool:
     with place.opened("its header cannot be parsed") as file:
         dataset = read_partial(file, lambda tag, vr, length: int(tag) > _FRAME_COUNT, force=True)
         return _fields(dataset).get("NumberOfFrames", (1,))[0] > 1
+
+
+def _parse_start(file: BinaryIO) -> tuple[Any, BinaryIO, tuple[int, int]] | None:
+    """Like `parse`, if the header is short. On a file, pydicom makes two system calls for each element."""
+    start = io.BytesIO(file.read(_USUAL_HEADER_BYTES))
+    with contextlib.suppress(*_PARSE_ERRORS):
+        dataset, stream, pixels = parse(start)
+        if pixels[0] and stream is start:
+            file.seek(start.tell())
+            return dataset, file, pixels
+    file.seek(0)
+    return None
 
 
 def parse(file: BinaryIO) -> tuple[Any, BinaryIO, tuple[int, int]]:
