@@ -12,8 +12,8 @@ from poolcli.formats import registry
 _HEADERS = (".hdr", ".hdr.gz", ".nhdr", ".mhd")
 _PARTS = (".img", ".img.gz", ".raw", ".raw.gz", ".zraw")
 _CIFTI_KINDS = ("dconn", "dlabel", "dscalar", "dtseries", "pconn", "plabel", "pscalar", "ptseries")
-_LOOKALIKES = ("_xfm.h5", "_xfm.mat", *(f".{kind}.nii" for kind in _CIFTI_KINDS))
-"""BIDS transforms, and CIFTI's matrices."""
+_LOOKALIKES = ("_xfm.h5", "_xfm.mat", "_photo.tif", *(f".{kind}.nii" for kind in _CIFTI_KINDS))
+"""BIDS transforms and photographs, and CIFTI's matrices."""
 _MATRIX_SIDE = 4
 
 

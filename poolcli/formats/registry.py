@@ -296,7 +296,7 @@ def output_format(spelled: str) -> tuple[Format, str]:
 def last_file(path: Path) -> Path:
     """The file whose presence shows that a volume is whole: its header, if `path` names bare voxels."""
     entry = _BY_SUFFIX.get(suffix := known_suffix(path.name))
-    if not (entry and entry.pair):
+    if not (entry and entry.pair and entry.pair[0] in suffix):
         return path
     voxels, header = entry.pair
     ending = re.sub(

@@ -47,6 +47,12 @@ def file_of(spelled: str) -> Path:
     return registry.locate(spelled).path if ":" in spelled else Path(spelled)
 
 
+def _split(spelled: str) -> tuple[str, str]:
+    """Folder and name. Paths are slow to make, and this runs for every file before any worker starts."""
+    is_plain = ":" not in spelled and not spelled.endswith(("/", os.sep))
+    return os.path.split(spelled if is_plain else str(file_of(spelled)))
+
+
 def _template(options: Options) -> str:
     template = options.out_name or "{stem}" + (
         registry.PYRAMID_SUFFIX if options.command == "pyramid" else "{suffix}"
@@ -66,11 +72,13 @@ def _template(options: Options) -> str:
 
 
 def _named(inputs: Iterable[Found], template: str, out_dir: str | None) -> Iterator[Task]:
-    finder = SidecarFinder()
+    finder, absolute = SidecarFinder(), functools.cache(os.path.abspath)
     for spelled, place, series in inputs:
-        path = os.path.abspath(file_of(spelled))
-        folder = os.path.dirname(path)
-        stem, suffix = registry.split_name(Path(path))
+        head, name = _split(spelled)
+        if name in ("", ".", ".."):
+            head, name = os.path.split(os.path.abspath(os.path.join(head, name)))
+        folder = absolute(head)
+        stem, suffix = registry.split_name(Path(name) if registry.known_suffix(name) else Path(folder, name))
         sidecars = finder.find(folder, stem)
         if out_dir is None or place is None:
             yield Task(spelled, None, series, sidecars)
@@ -83,6 +91,8 @@ def _named(inputs: Iterable[Found], template: str, out_dir: str | None) -> Itera
 
 def _unnest(tasks: list[Task]) -> None:
     """A folder of slices that would also hold other outputs, and so not appear whole, becomes one file."""
+    if not any(task.output and task.output.endswith(registry.FOLDER) for task in tasks):
+        return
     folders = {os.path.dirname(task.output.rstrip(registry.FOLDER)) for task in tasks if task.output}
     holders = {above for folder in map(Path, folders) for above in (folder, *folder.parents)}
     for number, task in enumerate(tasks):
@@ -100,8 +110,8 @@ def _compare_outputs(tasks: list[Task]) -> None:
         if task.output is None:
             continue
         # A pair's two names are one output.
-        spelled, name = os.path.split(registry.last_file(file_of(task.output)))
-        folder, name = real_folder(spelled), folded(name)
+        head, name = _split(task.output)
+        folder, name = real_folder(head), folded(registry.last_file(Path(name)).name)
         if (earlier := claimed.setdefault((folder, name), task)) is not task:
             raise _clash(earlier, task)
         if task.sidecars:
@@ -128,11 +138,7 @@ def _clash(earlier: Task, task: Task) -> UsageError:
 def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
     """A run guards its own input. This guards each from the other runs, whose turn may come first."""
     is_folder = functools.cache(os.path.isdir)
-    at_risk = [
-        task
-        for task in tasks
-        if task.output and (":" in task.output or is_folder(os.path.dirname(task.output.rstrip("/"))))
-    ]
+    at_risk = [task for task in tasks if task.output and is_folder(_split(task.output)[0] or os.curdir)]
     pictures = [Path(options.preview)] if options.preview and os.path.lexists(options.preview) else []
     if not (at_risk or pictures):
         return

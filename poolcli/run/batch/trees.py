@@ -16,6 +16,8 @@ from poolcli.storage.location import canonical
 
 log = logging.getLogger(__name__)
 
+_BIDS_FOLDERS = ("anat", "eeg", "figures", "ieeg", "meg", "micr", "nirs")
+
 
 class Found(NamedTuple):
     """An input of a batch."""
@@ -52,7 +54,7 @@ class Trees:
         try:
             with reading(folder):
                 files, folders = self._list(folder, trail[0])
-            entry = registry.folder_format(Path(folder), files)
+            entry = None if _is_bids_folder(trail[-1]) else registry.folder_format(Path(folder), files)
         except PoolError:
             yield Found(folder, None)
             return
@@ -102,3 +104,8 @@ class Trees:
                 if len(arrays := registry.list_arrays(Path(folder))) > 1:
                     return [each.name for each in arrays]
         return [None]
+
+
+def _is_bids_folder(folder: Path) -> bool:
+    """Its numbered pictures are photographs, samples or figures, and no slices."""
+    return folder.name in _BIDS_FOLDERS and folder.parent.name.startswith(("sub-", "ses-"))
