@@ -58,6 +58,8 @@ class _Like(TypedDict, total=False):
 
 class _Levels(TypedDict, total=False):
     levels: int | None
+    labels: str | Sequence[str] | Mapping[str, str | os.PathLike[str]] | None
+    in_place: bool | None
 
 
 class _Axes(TypedDict, total=False):

@@ -80,6 +80,8 @@ class Option(NamedTuple):
     last_caller: Caller = "arrays"
     shapes_output: bool = True
     """A run can be resumed only with the same value."""
+    repeats: bool = False
+    """The flag may be given many times."""
 
     @property
     def is_switch(self) -> bool:
@@ -249,6 +251,23 @@ class Options:
         metavar="N",
         keyword_type="int",
         commands=("pyramid",),
+    )
+
+    labels: tuple[tuple[str, str], ...] | None = _option(
+        "Files",
+        "Add this label image, on the image's levels. It may be given many times.",
+        arguments.parse_named_paths,
+        metavar="NAME=FILE",
+        keyword_type=f"str | Sequence[str] | Mapping[str, {_PATH}]",
+        commands=("pyramid",),
+        last_caller="files",
+        repeats=True,
+    )
+    in_place: bool = _option(
+        "Files",
+        "Add the levels to the OME-Zarr itself, and leave its level 0 as it is.",
+        commands=("pyramid",),
+        last_caller="files",
     )
 
     axes: str | None = _option(

@@ -56,13 +56,16 @@ def _flag(name: str, option: Option) -> click.Option:
         type=kind,
         default=None,
         is_flag=option.is_switch or None,
+        multiple=option.repeats,
     )
 
 
 def _act(command: Command, paths: tuple[str, ...], method: str | None = None, **given: Any) -> None:
     from poolcli.cli import actions
 
-    actions.act(command, method, paths, {name: value for name, value in given.items() if value is not None})
+    actions.act(
+        command, method, paths, {name: value for name, value in given.items() if value not in (None, ())}
+    )
 
 
 def _add(

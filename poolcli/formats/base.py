@@ -184,6 +184,9 @@ class PyramidModule(FormatModule, Protocol):
 class StoreModule(PyramidModule, Protocol):
     """A format of separate chunks. Many processes may write it, and a later run may carry on."""
 
+    def plan_scratch(self, volume: Volume, chunks: Shape, name: str) -> Layout:
+        """A bare array, which is written and read like a level."""
+
     def join_sink(self, layout: Layout, path: Path) -> Sink:
         """A further writer to what `create_sink` made."""
 

@@ -7,16 +7,26 @@ from dataclasses import replace
 
 from poolcli.kernels.converting import CopyStep, ReplacingStep
 from poolcli.kernels.wrapping import FractionsStep, PlacedStep
+from poolcli.model.cascade import Cascade
 from poolcli.model.operation import Copy, Operation, Unpooling
 from poolcli.model.step import Step
 
 _copy_step = functools.lru_cache(maxsize=32)(CopyStep)
 
 
-def make_step(operation: Operation | Copy | Unpooling, device: str) -> Step:
+@functools.lru_cache(maxsize=32)
+def _cascade_step(cascade: Cascade, device: str) -> Step:
+    from poolcli.kernels.cascade import CascadeStep
+
+    return CascadeStep(cascade, lambda part: make_step(part, device))
+
+
+def make_step(operation: Operation | Copy | Cascade | Unpooling, device: str) -> Step:
     """Raises a DataError if the device does not support the operation."""
     if isinstance(operation, Copy):
         return _copy_step(operation)
+    if isinstance(operation, Cascade):
+        return _cascade_step(operation, device)
     if isinstance(operation, Unpooling):  # Arrays on the host are unpooled there.
         from poolcli.kernels.cpu.scatter import UnpoolStep
 

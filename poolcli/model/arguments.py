@@ -299,6 +299,25 @@ def parse_path(given: Any, option: str) -> str:
     return os.fspath(given)
 
 
+def parse_named_paths(given: Any, option: str) -> tuple[tuple[str, str], ...] | None:
+    """From NAME=FILE, several of them, or a mapping. A name becomes that of a folder, on any system."""
+    if isinstance(given, Mapping):
+        pairs = [(str(name), parse_path(path, option)) for name, path in given.items()]
+    else:
+        texts = [parse_path(each, option) for each in (given if isinstance(given, list | tuple) else [given])]
+        pairs = [text.partition("=")[::2] for text in texts]
+    for name, path in pairs:
+        if not path:
+            raise UsageError(f"{option} takes a name and a file, as in cells=mask.tif.")
+        if not re.fullmatch(r"(?!__|zarr\.json$)\w[\w .+()-]*(?<![. ])", name):
+            raise UsageError(
+                f"{name!r} cannot name a label image. Give {option} a name of letters, digits, _ and -."
+            )
+    if len({name.casefold() for name, _ in pairs}) < len(pairs):
+        raise UsageError(f"{option} has one name twice. Give each label image its own.")
+    return tuple(pairs) or None
+
+
 def parse_picture_path(given: Any, option: str) -> str:
     if not (path := parse_path(given, option)).lower().endswith(".png"):
         raise UsageError(f"{option} writes a PNG, so its name must end in .png, not {path!r}.")

@@ -20,6 +20,8 @@ class Method:
     divides: bool = False
     grows: bool = False
     """Its results grow with the window, so they cannot share the input's scaling or be a pyramid level."""
+    composes: bool = False
+    """A window's result follows from those of its parts, kept unrounded, so a pyramid takes one pass."""
     largest: bool = False
     """Of the extremes, it takes the upper one."""
     votes: bool = False
@@ -43,12 +45,15 @@ METHODS = {
             "spread",
             mixes_values=True,
             divides=True,
+            composes=True,
             footprint="interpolation",
             filters=True,
             takes_complex=True,
         ),
-        Method("max", "The largest value in each window.", "fold", gradient="winner", largest=True),
-        Method("min", "The smallest value in each window.", "fold", gradient="winner"),
+        Method(
+            "max", "The largest value in each window.", "fold", gradient="winner", composes=True, largest=True
+        ),
+        Method("min", "The smallest value in each window.", "fold", gradient="winner", composes=True),
         Method(
             "sum",
             "The sum of each window, in a type wide enough to hold it.",

@@ -28,6 +28,8 @@ class Budget:
     on_cluster: bool = False
     spool_room: int = 2**63
     """Disk that temporary files may take. A route that needs more is chosen only if there is no other."""
+    reads_back: bool = False
+    """A pyramid's level 0 has a stage of its own, as it has in the saved work of a version 1 journal."""
 
 
 class Schedule(NamedTuple):

@@ -14,6 +14,7 @@ from poolcli.formats.raw import RawSink, RawSource
 from poolcli.formats.selection import Selection, access_within
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
+from poolcli.model.cascade import Cascade
 from poolcli.model.operation import Copy, Operation, Unpooling
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Volume, region_shape
@@ -209,7 +210,7 @@ class Level:
 class Stage:
     """One pass over a grid of blocks: read, compute, write."""
 
-    operation: Operation | Copy
+    operation: Operation | Copy | Cascade
     sources: tuple[Input | Spool | Output, ...]
     source_ports: tuple[Port, ...]
     sinks: tuple[Spool | Output, ...]
@@ -219,6 +220,8 @@ class Stage:
     device: str = "cpu"
     level: int | None = None
     """The first level that it computes; None if it only moves voxels into or out of a spool."""
+    image: int = 0
+    """The number of its image in the output."""
     counts_input: bool = False
     """It collects the distinct values that it reads, for the report of lost labels."""
     counts_output: bool = False

@@ -34,7 +34,7 @@ def make_plan(
     levels, layouts = _PLANNERS[options.command](options, inputs, destination)
     outputs = [Output(destination.path, destination.format, each) for each in layouts] if destination else []
     plan = Plan(options, tuple(inputs), tuple(levels), destination, tuple(outputs))
-    return replace(plan, stages=plan_stages(plan, budget), budget=budget) if budget else plan
+    return replace(plan, stages=tuple(plan_stages(plan, budget)), budget=budget) if budget else plan
 
 
 def _pooling(options: Options, inputs: Sequence[Input], destination: Destination | None) -> Planned:

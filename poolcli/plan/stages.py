@@ -1,196 +1,246 @@
-"""Turns levels into stages: a step runs straight between its files, or some go through a spool.
-
-A gzip stream whose planes exceed the memory, or chunks that cut across a file written in order, cannot be
-served in bounded memory directly. Copying that end to a raw temporary file first always can.
-"""
+"""Turns an image's levels into stages: one for each level, or one for as many as a block can make together."""
 
 from __future__ import annotations
 
-import functools
-import itertools
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from poolcli.errors import DataError, TooLittleMemory
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
-from poolcli.model.operation import Copy, Encoding, Operation
-from poolcli.model.step import Step
-from poolcli.model.units import format_bytes
-from poolcli.model.volume import Shape, Volume
-from poolcli.model.window import Covering, Reach, Sliding
-from poolcli.plan.blocks import BlockPlanner, Budget, Schedule
+from poolcli.model.cascade import Cascade
+from poolcli.model.operation import Copy, Operation
+from poolcli.model.volume import Volume
+from poolcli.model.window import Covering, Reach
+from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Input, Output, Plan, Spool, Stage
 from poolcli.plan.ports import CODED_BYTE_COST, Port
+from poolcli.plan.routes import PLANNING_COST, SPOOL_COST, Leg, choose_route, verbatim
 
-# Per byte, on top of the copy itself: a spool may reach the disk, and it takes room there.
-_SPOOL_COST = 2.0
-# A route that could save less than this is not worth the time that planning it takes.
-_PLANNING_COST = 10_000_000
+End = Input | Spool | Output
 
-
-class _Leg(NamedTuple):
-    sources: tuple[Port, ...]
-    sink: Port
-    schedule: Schedule
+# On a cluster a spool is copied by the client alone, while all the workers wait.
+_CLIENT_COST = 1000
 
 
-class _Route(NamedTuple):
-    unpacking: tuple[_Leg | None, ...]
-    """For each source, its copy into a spool, if it needs one."""
-    main: _Leg
-    packing: _Leg | None
+def plan_stages(plan: Plan, budget: Budget, image: int = 0) -> list[Stage]:
+    """`image` is the plan's number among those of one output."""
+    return _StagePlanner(plan, budget, image).stages()
 
-    @property
-    def cost(self) -> float:
-        copies = [leg for leg in (*self.unpacking, self.packing) if leg]
-        return self.main.schedule.cost + sum(
-            leg.schedule.cost + leg.sink.nbytes * _SPOOL_COST for leg in copies
+
+@dataclass(frozen=True)
+class _StagePlanner:
+    plan: Plan
+    budget: Budget
+    image: int
+
+    def stages(self) -> list[Stage]:
+        plan, method = self.plan, self.plan.options.method
+        given: Sequence[End] = [plan.inputs[0].within(plan.levels[0].crop), *plan.inputs[1:]]
+        first = int(plan.options.in_place)
+        if len(plan.levels) > 1 and method and method.composes and not plan.options.filter:
+            return self._cascades(given, 1) if first else self._exact_pyramid(given)
+        stages: list[Stage] = []
+        for level in range(first, len(plan.levels)):
+            stages += self._level(level, stages[-1].sinks if stages else given)
+        return stages
+
+    def _exact_pyramid(self, given: Sequence[End]) -> list[Stage]:
+        """Level 0 is read back only if its blocks would otherwise be too large, or be decoded over and over."""
+        base, coarser = self.plan.levels[:2]
+        choices = []
+        if base.output.dtype == coarser.input.dtype and not self.budget.reads_back:
+            with contextlib.suppress(TooLittleMemory):
+                choices.append(self._cascades(given, 0))
+        copying = self._level(0, given)
+        if not choices or self._cost(choices[0]) > self._cost(copying) + self._coding_cost(0):
+            choices.append(copying + self._cascades(copying[-1].sinks, 1))
+        return min(choices, key=self._cost)
+
+    def _cost(self, stages: Sequence[Stage]) -> float:
+        spools = (sink for stage in stages for sink in stage.sinks if isinstance(sink, Spool) and sink.name)
+        copying = _CLIENT_COST if self.budget.on_cluster else 1
+        work = sum(stage.schedule.cost * (copying if stage.level is None else 1) for stage in stages)
+        return work + sum(spool.volume.nbytes for spool in spools) * SPOOL_COST
+
+    def _coding_cost(self, first: int) -> float:
+        """The least that it takes to read or write the levels from `first` on."""
+        return (
+            sum(level.output.nbytes for level in self.plan.levels[first:])
+            * CODED_BYTE_COST
+            / self.budget.threads
         )
 
+    def _cascades(self, given: Sequence[End], first: int) -> list[Stage]:
+        """The levels from `first` on. Each stage makes as many as pays, and leaves totals for the next."""
+        poolings = tuple(
+            each.operation for each in self.plan.levels[1:] if isinstance(each.operation, Operation)
+        )
+        copy = self.plan.levels[0].operation
+        assert isinstance(copy, Copy)
+        cascade = Cascade(poolings, first, 0, None if first else replace(copy, shape=poolings[0].input_shape))
+        stages: list[Stage] = []
+        while cascade.first < cascade.levels:
+            best: list[Stage] = []
+            lowest = math.inf
+            for stop in range(
+                cascade.first + 1 if cascade.reads_totals else cascade.first_totals, cascade.levels + 1
+            ):
+                try:
+                    found = self._cascade(replace(cascade, stop=stop), given)
+                except TooLittleMemory:
+                    if not best:
+                        raise
+                    break
+                cost = self._cost(found) + self._coding_cost(stop) + PLANNING_COST * (cascade.levels - stop)
+                if cost >= lowest:
+                    break
+                best, lowest, reached = found, cost, stop
+            main = next(stage for stage in best if stage.level is not None)
+            stages += [self._with_scratch(stage) if stage is main else stage for stage in best]
+            given = stages[best.index(main) - len(best)].sinks[reached - cascade.first :]
+            cascade = Cascade(poolings, reached, 0, reads_totals=True)
+        return stages
 
-def plan_stages(plan: Plan, budget: Budget) -> tuple[Stage, ...]:
-    stages: list[Stage] = []
-    inputs = [plan.inputs[0].within(plan.levels[0].crop), *plan.inputs[1:]]
-    for level in range(len(plan.levels)):
-        stages += _level_stages(plan, level, stages[-1].sinks if level else inputs, budget)
-    return tuple(stages)
+    def _cascade(self, cascade: Cascade, given: Sequence[End]) -> list[Stage]:
+        step, order = make_step(cascade, self.plan.options.device), self.plan.levels[1].order
+        sinks = [*map(self._sink, range(cascade.first, cascade.stop))]
+        ports = [
+            _port(sink, result.reaches, order) for sink, result in zip(sinks, step.results, strict=False)
+        ]
+        plain = range(len(order))
+        for at, result in enumerate(step.results[len(sinks) :]):
+            sinks.append(self._spool(f"totals{cascade.stop}-{at}", Volume.plain(step.shape, result.dtype)))
+            ports.append(_port(sinks[-1], result.reaches, plain))
+        source_ports = [
+            _port(source, reaches or (), plain if cascade.reads_totals else order)
+            for source, reaches in zip(given, step.reaches, strict=True)
+        ]
+        return self._routed(cascade, cascade.first, given, source_ports, sinks, ports)
 
-
-def _level_stages(
-    plan: Plan, number: int, given: Sequence[Input | Spool | Output], budget: Budget
-) -> Iterator[Stage]:
-    """The stage that computes a level, and a copy for each end that has to be spooled."""
-    level, method = plan.levels[number], plan.options.method
-    step, order = make_step(level.operation, plan.options.device), level.order
-    if math.prod(step.shape) >= 2**63:
-        raise DataError(f"an output of the shape {level.output.shape} is too large for any file.")
-    counts_output = bool(method and method.votes) and isinstance(level.operation, Operation)
-    counts_input = counts_output and not any(
-        isinstance(each.operation, Operation) for each in plan.levels[:number]
-    )
-    sources, ports = [], []
-    for source, reaches, axes in zip(given, step.reaches, (None, level.dzdy_axes), strict=False):
-        if reaches:
-            sources.append(source)
-            ports.append(
-                _port(source, [*map(Covering.of, reaches)] if counts_input else reaches, order, axes)
+    def _with_scratch(self, stage: Stage) -> Stage:
+        """Totals go to arrays like the output's where it is shared, since workers and later runs reach those."""
+        cascade = stage.operation
+        assert isinstance(cascade, Cascade)
+        if not (self.plan.outputs and (output := self.plan.outputs[-1]).is_shared):
+            return stage
+        sinks, ports = list(stage.sinks), list(stage.sink_ports)
+        for at in range(cascade.stop - cascade.first, len(sinks)):
+            spool = sinks[at]
+            assert isinstance(spool, Spool)
+            layout = output.format.store.plan_scratch(
+                spool.volume, stage.schedule.grid.block, Path(spool.name).stem
             )
-    sink = plan.outputs[number] if plan.outputs else Spool(Path(), "", level.output)
-    sink_axes = level.input_axes(sink.layout.moved_from if isinstance(sink, Output) else range(len(order)))
-    sink_port = _port(sink, [*map(Sliding.identity, step.shape)], order, sink_axes)
-    route = _route(step, tuple(ports), replace(sink_port, converts=sink.volume.dtype != step.dtype), budget)
+            sinks[at] = replace(output, layout=layout, is_scratch=True)
+            ports[at] = replace(ports[at], access=layout.access)
+        return replace(stage, sinks=tuple(sinks), sink_ports=tuple(ports)).within(self.budget)
 
-    def copy(leg: _Leg, source: Input | Spool | Output, target: Spool | Output) -> Stage:
-        operation = _verbatim(leg.schedule.grid.shape, source.volume.dtype)
-        return Stage(operation, (source,), leg.sources, (target,), (leg.sink,), leg.schedule)
+    def _level(self, number: int, given: Sequence[End]) -> list[Stage]:
+        plan, level = self.plan, self.plan.levels[number]
+        step, order = make_step(level.operation, plan.options.device), level.order
+        if math.prod(step.shape) >= 2**63:
+            raise DataError(f"an output of the shape {level.output.shape} is too large for any file.")
+        counts_output = isinstance(level.operation, Operation) and level.operation.method.votes
+        counts_input = counts_output and not any(
+            isinstance(each.operation, Operation) for each in plan.levels[:number]
+        )
+        sources, ports = [], []
+        for source, reaches, axes in zip(given, step.reaches, (None, level.dzdy_axes), strict=False):
+            if reaches:
+                sources.append(source)
+                ports.append(
+                    _port(source, [*map(Covering.of, reaches)] if counts_input else reaches, order, axes)
+                )
+        sink = self._sink(number)
+        sink_axes = level.input_axes(
+            sink.layout.moved_from if isinstance(sink, Output) else range(len(order))
+        )
+        stages = self._routed(
+            level.operation,
+            number,
+            sources,
+            ports,
+            [sink],
+            [_port(sink, step.results[0].reaches, order, sink_axes)],
+        )
+        return [
+            stage
+            if stage.level is None
+            else replace(stage, counts_input=counts_input, counts_output=counts_output)
+            for stage in stages
+        ]
 
-    for at, leg in enumerate(route.unpacking):
-        if leg:
-            spool = Spool(
-                sink.path, f"input{number}-{at}.raw", Volume.plain(leg.sink.shape, sources[at].volume.dtype)
+    def _sink(self, level: int) -> Spool | Output:
+        """A dry run may have no output."""
+        return (
+            self.plan.outputs[level]
+            if self.plan.outputs
+            else Spool(Path(), "", self.plan.levels[level].output)
+        )
+
+    def _spool(self, name: str, volume: Volume) -> Spool:
+        return Spool(self._sink(0).path, f"{self.image or ''}{name}.raw", volume)
+
+    def _routed(
+        self,
+        operation: Operation | Copy | Cascade,
+        level: int,
+        sources: Sequence[End],
+        source_ports: Sequence[Port],
+        sinks: Sequence[Spool | Output],
+        sink_ports: Sequence[Port],
+    ) -> list[Stage]:
+        """The stage of an operation, and a copy for each end that has to be spooled."""
+        device = self.plan.options.device
+        step = make_step(operation, device)
+        sink_ports = [
+            replace(port, converts=sink.volume.dtype != result.dtype)
+            for sink, port, result in zip(sinks, sink_ports, step.results, strict=True)
+        ]
+        route = choose_route(step, tuple(source_ports), tuple(sink_ports), self.budget)
+
+        def copy(leg: Leg, source: End, target: Spool | Output) -> Stage:
+            operation = verbatim(leg.schedule.grid.shape, source.volume.dtype)
+            return Stage(
+                operation, (source,), leg.sources, (target,), leg.sinks, leg.schedule, image=self.image
             )
-            yield copy(leg, sources[at], spool)
-            sources[at] = spool
-    result = (
-        Spool(sink.path, f"output{number}.raw", Volume.plain(step.shape, step.dtype))
-        if route.packing
-        else sink
-    )
-    yield Stage(
-        level.operation,
-        tuple(sources),
-        route.main.sources,
-        (result,),
-        (route.main.sink,),
-        route.main.schedule,
-        plan.options.device,
-        number,
-        counts_input,
-        counts_output,
-    )
-    if route.packing:
-        yield copy(route.packing, result, sink)
+
+        before, after, sources, sinks = [], [], list(sources), list(sinks)
+        for at, leg in enumerate(route.unpacking):
+            if leg:
+                spool = self._spool(
+                    f"input{level}-{at}", Volume.plain(leg.sinks[0].shape, sources[at].volume.dtype)
+                )
+                before.append(copy(leg, sources[at], spool))
+                sources[at] = spool
+        for at, leg in enumerate(route.packing):
+            if leg:
+                spool = self._spool(
+                    f"output{level + at}", Volume.plain(leg.sources[0].shape, step.results[at].dtype)
+                )
+                after.append(copy(leg, spool, sinks[at]))
+                sinks[at] = spool
+        main = route.main
+        stage = Stage(
+            operation,
+            tuple(sources),
+            main.sources,
+            tuple(sinks),
+            main.sinks,
+            main.schedule,
+            device,
+            level,
+            self.image,
+        )
+        return [*before, stage, *after]
 
 
 def _port(
-    file: Input | Spool | Output,
-    reaches: Sequence[Reach],
-    order: Sequence[int],
-    axes: Sequence[int | None] | None,
+    file: End, reaches: Sequence[Reach], order: Sequence[int], axes: Sequence[int | None] | None = None
 ) -> Port:
     if isinstance(file, Output):
         return Port.of(file.volume, file.layout.access, reaches, order, axes or file.layout.moved_from)
     return Port.of(file.volume, file.access if isinstance(file, Input) else Access(), reaches, order, axes)
-
-
-def _verbatim(shape: Shape, dtype: np.dtype) -> Copy:
-    return Copy(shape, Encoding(dtype), dtype)
-
-
-def _legs(
-    step: Step, ports: Sequence[Port], spooled: Sequence[bool]
-) -> list[tuple[Step, tuple[Port, ...], Port] | None]:
-    """The ends of each source's copy, of the step itself, and of the sink's copy."""
-    *sources, sink = ports
-    sizes = [*(port.itemsize for port in sources), step.dtype.itemsize]
-    inner = [
-        port.unpacked(size) if spool else port
-        for port, size, spool in zip(ports, sizes, spooled, strict=True)
-    ]
-    unpacking = [
-        (
-            make_step(_verbatim(raw.shape, np.dtype((np.void, raw.itemsize))), "cpu"),
-            (port.whole(),),
-            raw.whole(),
-        )
-        if spool
-        else None
-        for port, raw, spool in zip(sources, inner, spooled, strict=False)
-    ]
-    packing = (
-        (make_step(_verbatim(step.shape, step.dtype), "cpu"), (inner[-1],), sink) if spooled[-1] else None
-    )
-    return [*unpacking, (step, tuple(inner[:-1]), inner[-1]), packing]
-
-
-@functools.lru_cache(maxsize=8)  # The files of a batch mostly have one shape.
-def _route(step: Step, sources: tuple[Port, ...], sink: Port, budget: Budget) -> _Route:
-    ports = [*sources, sink]
-    coded = sum(port.nbytes for port in ports if port.is_constrained) * CODED_BYTE_COST / budget.threads
-    local = replace(budget, on_cluster=False)
-    best: _Route | None = None
-    planners_by_route = []
-    for spooled in itertools.product(*[(False, True)[: 1 + port.is_constrained] for port in ports]):
-        spool_bytes = sum(port.nbytes for port, spool in zip(ports, spooled, strict=True) if spool)
-        least_cost = coded + spool_bytes * _SPOOL_COST + _PLANNING_COST
-        if best and (spool_bytes > budget.spool_room or least_cost >= best.cost):
-            continue
-        if best and budget.on_cluster and not sink.access.ordered:
-            break  # A spool is copied by the client alone, so it is a last resort.
-        ends = _legs(step, ports, spooled)
-        planners = [
-            end and BlockPlanner(*end[:2], end[2:], budget if end[0] is step else local) for end in ends
-        ]
-        planners_by_route.append([planner for planner in planners if planner])
-        schedules = [planner.best() if planner else None for planner in planners]
-        legs = [
-            _Leg(*end[1:], schedule) if end and schedule else None
-            for end, schedule in zip(ends, schedules, strict=True)
-        ]
-        *unpacking, main, packing = legs
-        if main and all(leg or not end for leg, end in zip(legs, ends, strict=True)):
-            route = _Route(tuple(unpacking), main, packing)
-            best = route if best is None or route.cost < best.cost else best
-    if best is None:
-        needed = min(max(planner.least_memory() for planner in planners) for planners in planners_by_route)
-        raise TooLittleMemory(
-            f"one step needs {format_bytes(needed)}, which is more than --memory allows. "
-            f"Give --memory {-(-needed // 2**20)}M or more."
-        )
-    return best

@@ -7,6 +7,7 @@ import errno
 import itertools
 import json
 import logging
+import math
 import operator
 import os
 import re
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from poolcli.errors import OutputError, TooLittleMemory, writing
+from poolcli.model.cascade import Cascade
 from poolcli.model.grid import chunk_batches
 from poolcli.model.operation import Operation
 from poolcli.model.volume import Region
@@ -43,7 +45,7 @@ _LINE = re.compile(
     rb"|flushed|boot [^\0\n]+|reveal \d{1,40})\n"
 )
 _VERSION_1_DEFAULTS = {"--padding": "valid", "--power": "2.0", "--device": "cpu"}
-_BUDGET_LEAST = {"memory": 1, "threads": 1, "allowance": 0, "on_cluster": 0, "spool_room": 0}
+_BUDGET_LEAST = {"memory": 1, "threads": 1, "allowance": 0, "on_cluster": 0, "spool_room": 0, "reads_back": 0}
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,33 @@ class Saved:
     grids: list[Any]
     options: Options
 
+    def shared_grids(self, plan: Plan) -> list[Any]:
+        """Those of the plan's first stages. Version 1 knew one image, and made a pyramid a level at a time."""
+        cascades = (isinstance(stage.operation, Cascade) for stage in plan.stages if not stage.image)
+        if self.version < VERSION and any(cascades):
+            return [grid for grid in self.grids if math.prod(grid[0]) == math.prod(self.grids[0][0])]
+        return self.grids
+
+    def shared_stages(self, plan: Plan) -> list[Stage]:
+        """The plan's stages that the saved work may be for."""
+        return [
+            *itertools.takewhile(
+                lambda stage: (
+                    self.version == VERSION or not (stage.image or isinstance(stage.operation, Cascade))
+                ),
+                plan.stages,
+            )
+        ]
+
     def carried_on(self, plan: Plan, budget: Budget) -> Plan:
         """The plan with the first run's blocks, and as many of them at once as `budget` allows."""
-        if [grid[0] for grid in self.grids] != [grid[0] for grid in _grids(plan)]:
+        grids = self.shared_grids(plan)
+        if [grid[0] for grid in grids] != [grid[0] for grid in _grids(self.shared_stages(plan))]:
             return plan
         stages = []
-        for stage, (_, block, _) in zip(plan.stages, self.grids, strict=True):
+        for stage, grid in itertools.zip_longest(plan.stages, grids):
             planner = stage.planner(budget)
-            block = tuple(block) if planner.allows(tuple(block)) else stage.schedule.grid.block
+            block = tuple(grid[1]) if grid and planner.allows(tuple(grid[1])) else stage.schedule.grid.block
             if (schedule := planner.schedule(block)) is None:
                 needed = -(-planner.memory(block, 1) // 2**20)
                 raise TooLittleMemory(f"its saved work has larger blocks. Give --memory {needed}M or more.")
@@ -132,8 +153,8 @@ def _inputs(opened: Sequence[OpenInput]) -> list[list[Any]]:
     return [[str(each.input.path.resolve()), each.stamp] for each in opened]
 
 
-def _grids(plan: Plan) -> list[list[list[int]]]:
-    grids = [stage.schedule.grid for stage in plan.stages]
+def _grids(stages: Sequence[Stage]) -> list[list[list[int]]]:
+    grids = [stage.schedule.grid for stage in stages]
     return [[list(grid.shape), list(grid.block), list(grid.order)] for grid in grids]
 
 
@@ -143,6 +164,7 @@ def _from_version_1(
     """Version 1 lists defaults and the budget among its options, and each input file with its size and time."""
     given = dict(head["options"])
     budget = {"memory": int(given.pop("--memory")), "on_cluster": bool(given.pop("--scheduler", None))}
+    budget["reads_back"] = True
     given = {
         flag: re.sub(r"\((\d+), (\d+)\)", r"\1:\2", text)
         for flag, text in given.items()
@@ -267,7 +289,7 @@ def open_journal(
         "version": VERSION,
         "options": _fingerprint(plan.options, opened),
         "inputs": _inputs(opened),
-        "grids": _grids(plan),
+        "grids": _grids(plan.stages),
         "planned_for": {name: getattr(plan.budget, name) for name in _BUDGET_LEAST},
     }
     with writing(plan.outputs[-1].path):
@@ -301,7 +323,8 @@ class DiskJournal(Journal):
         path = self._folder / _LOG
         path.touch()
         os.truncate(path, self._trusted_length())
-        if not (saved and saved.grids == head["grids"] and self._is_ours(plan, saved)):
+        fits = saved and saved.shared_grids(plan) == _grids(saved.shared_stages(plan))
+        if not (saved and fits and self._is_ours(plan, saved)):
             if saved:
                 log.warning("The saved work for %s does not fit this run, and is done again.", self._output)
             self._clear()
@@ -356,16 +379,16 @@ class DiskJournal(Journal):
         void = set(range(min(lost) + 1, len(self._stages))) if lost else set()
         if saved and saved.version < VERSION:
             void |= {at for at, stage in enumerate(self._stages) if _outdated_in_version_1(plan, stage)}
-            void |= set(range(min(void, default=len(self._stages)), len(self._stages)))
+            void |= set(range(min([*void, len(saved.shared_stages(plan))]), len(self._stages)))
         needed: list[object] = []
         for index, stage in reversed(list(enumerate(self._stages))):
             # A spool is removed once it has been read, but a block that is done again needs it.
             spools = [sink for sink in stage.sinks if isinstance(sink, Spool) and sink in needed]
             if not all((self._folder / spool.name).exists() for spool in spools):
                 void.add(index)
-            if index in void and self.done(index):
-                self._write(f"{index} again")
             if index in void:
+                if saved:
+                    self._write(f"{index} again")
                 self._forget(index)
             if not self.is_closed(index):
                 needed += stage.sources

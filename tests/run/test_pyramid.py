@@ -1,6 +1,5 @@
 """OME-Zarr through the command, and pyramids."""
 
-import itertools
 import json
 import tracemalloc
 import warnings
@@ -57,8 +56,9 @@ def assert_pyramid(base, factors, count):
     images = levels()
     assert len(images) == count
     np.testing.assert_array_equal(images[0].data, base, strict=True)
-    for finer, coarser in itertools.pairwise(images):
-        np.testing.assert_allclose(coarser.data, pooled(finer.data, factors), rtol=1e-6, strict=True)
+    for number, image in enumerate(images):
+        expected = pooled(base, [factor**number for factor in factors])
+        np.testing.assert_allclose(image.data, expected, rtol=1e-6, strict=True)
 
 
 def image_store(path, shape, dtype="u2", chunks=(4, 8, 8), data=None, scale=None, **more):
@@ -136,7 +136,7 @@ def test_levels_overlay_each_other_whatever_the_world_position(affine):
             assert image.translation[letter] == first.translation[letter] + size * (factor - 1) / 2
 
 
-@pytest.mark.parametrize("method", ["avg", "max", "min", "median", "mode"])
+@pytest.mark.parametrize("method", ["max", "min", "median", "mode"])
 def test_each_level_is_what_factor_gives_on_the_one_before(method):
     np.save("in.npy", VALUES % 5)
     options = ["--method", method, "--factor", "z=1,y=2,x=3"]
@@ -150,12 +150,6 @@ def test_each_level_is_what_factor_gives_on_the_one_before(method):
     (expected,) = levels("next.zarr")
     np.testing.assert_array_equal(images[2].data, expected.data, strict=True)
     assert (images[2].scale, images[2].translation) == (expected.scale, expected.translation)
-
-
-def test_integer_means_are_rounded_at_each_level():
-    np.save("in.npy", np.array([[0, 1, 1, 1]], "u2"))
-    invoke("pyramid", "--method", "avg", "--levels", 3, "in.npy", "out.zarr")
-    assert [image.data.tolist() for image in levels()] == [[[0, 1, 1, 1]], [[0, 1]], [[0]]]
 
 
 @pytest.mark.parametrize(

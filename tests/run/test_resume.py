@@ -44,12 +44,12 @@ main()
 """
 
 
-def halved(values):
-    return oracle.fast_pool(values, oracle.by_factor(values.shape, (2, 2, 2)), "avg")
+def halved(values, times=1):
+    return oracle.fast_pool(values, oracle.by_factor(values.shape, [2**times] * 3), "avg")
 
 
 POOLED = halved(VALUES)
-LEVELS = {"avg": [POOLED], "pyramid": [VALUES, POOLED, halved(POOLED)]}
+LEVELS = {"avg": [POOLED], "pyramid": [VALUES, POOLED, halved(VALUES, 2)]}
 
 
 class Run:
@@ -122,21 +122,21 @@ def stopped(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("command", "name", "spools"),
+    ("command", "name", "has_stages"),
     [
         (["avg", "--factor", 2, "--memory", "200K", "--chunks", "x=65,y=62,z=1"], "in.nii.gz", False),
         ([*PYRAMID, "--shards", "8,32,32"], "in.zarr", True),
         (PYRAMID, "in.nii.gz", True),
     ],
 )
-def test_killed_runs_redo_only_what_was_in_flight(tmp_path, command, name, spools):
+def test_killed_runs_redo_only_what_was_in_flight(tmp_path, command, name, has_stages):
     run = Run(tmp_path, command, name)
     unbroken = run.resume("--threads", 2)
     shutil.rmtree(run.output)
     first, second = sorted(random.Random(f"{command}{name}").sample(range(1, len(unbroken) - 1), 2))
     run.kill(first, "--threads", 2)
     assert len(run.recorded()) == first
-    assert (len(json.loads(run.head.read_text())["grids"]) > len(LEVELS[command[0]])) == spools
+    assert (len(json.loads(run.head.read_text())["grids"]) > 1) == has_stages
     run.kill(second - first, "--threads", 5)
     before = run.recorded()
     assert len(before) == second
@@ -229,15 +229,24 @@ def test_a_block_whose_chunk_is_gone_is_done_again(tmp_path, layout, loss):
     run.check()
 
 
-@pytest.mark.parametrize("lost", ["0/c/1/1/1", "0/zarr.json", "0", "."])
+@pytest.mark.parametrize("lost", ["0/c/0/0/0", "0/zarr.json", "0", "."])
 def test_a_purge_of_an_earlier_level_is_made_good(tmp_path, lost):
     run = Run(tmp_path, PYRAMID)
     unbroken = run.resume("--threads", 1)
     shutil.rmtree(run.output)
-    run.resume("--threads", 1, fail_after=unbroken.index((1, 2)))
+    run.resume("--threads", 1, fail_after=len(unbroken) - 1)
     (shutil.rmtree if (run.store / lost).is_dir() else os.remove)(run.store / lost)
     run.resume()
     run.check()
+
+
+def test_a_purge_of_the_totals_is_made_good(tmp_path):
+    run = Run(tmp_path, ["pyramid", "--levels", 4, "--memory", "600K", "--chunks", "4,8,8"])
+    run.resume("--threads", 1, fail_after=3)
+    (totals,) = run.workspace.glob("totals*")
+    shutil.rmtree(totals / "c")
+    run.resume()
+    run.check([halved(VALUES, times) for times in range(4)])
 
 
 def test_a_purge_during_the_run_is_an_error_and_then_made_good(tmp_path, monkeypatch):
@@ -334,15 +343,16 @@ def test_a_reboot_trusts_only_flushed_blocks(tmp_path, monkeypatch, layout):
 
 
 def test_a_spool_that_was_removed_before_a_reboot_is_made_again(tmp_path, monkeypatch):
-    run = Run(tmp_path, PYRAMID, "in.nii.gz")
+    run = Run(tmp_path, [*PYRAMID, "--method", "nearest"], "in.nii.gz")
     unbroken = run.resume("--threads", 1)
+    levels = [zarr.open_array(run.output / name, mode="r")[...] for name in "012"]
     shutil.rmtree(run.output)
     run.resume("--threads", 1, fail_after=unbroken.index((2, 0)))
     assert not list(run.workspace.glob("*.raw"))
     run.log.write_text(run.log.read_text().replace("flushed\n", "").replace("\n1 1 ", "\nflushed\n1 1 "))
     monkeypatch.setattr(disk, "boot_name", lambda: "another")
     assert run.resume("--threads", 1) == [pair for pair in unbroken if pair != (1, 0)]
-    run.check()
+    run.check(levels)
 
 
 @pytest.mark.parametrize("replaces", [False, True])
@@ -401,6 +411,27 @@ def test_version_1_work_is_checked_and_finished_to_today_s_values(tmp_path):
             os.remove(run.store / lost)
         assert report(*run.arguments, "--resume")["blocks_reused"] == reused
         run.check([poolcli.pool(values, method, factor=2)])
+
+
+def test_a_version_1_pyramid_keeps_level_0_and_gets_today_s_levels(tmp_path):
+    """It made each level from the rounded one before."""
+    values = VALUES[:16, :8, :8].astype("u1")
+    run = Run(tmp_path, ["pyramid", "--method", "avg", "--levels", 3, "--chunks", "2,4,4", "--memory", "4M"])
+    np.save(run.source, values)
+    poolcli.pyramid(run.source, tmp_path / "old.zarr", "avg", levels=3, chunks=(2, 4, 4))
+    zarr.open_array(tmp_path / "old.zarr/2")[...] = halved(halved(values))
+    assert (halved(halved(values)) != halved(values, 2)).any()
+    shutil.copytree(tmp_path / "old.zarr", run.store)
+    (run.store / "zarr.json").unlink()
+    head = json.loads(JOURNAL_1 % (json.dumps(str(run.source.resolve())), run.source.stat().st_mtime_ns))
+    head["options"] |= {"--levels": "3", "--memory": str(4 * 2**20), "--factor": "automatic"}
+    head["grids"] = [[[16 >> at, 8 >> at, 8 >> at], [2, 8 >> at, 8 >> at], [0, 1, 2]] for at in range(3)]
+    run.head.write_text(json.dumps(head))
+    blocks = [f"{at} {block}\n" for at in range(3) for block in [*range(8 >> at), "end"]]
+    run.log.write_text("".join(["boot another\n", *blocks, "flushed\n"]), newline="")
+    run.resume("--threads", 1, fail_after=0)
+    assert report(*run.arguments, "--resume")["blocks_reused"] == 8
+    run.check([values, halved(values), halved(values, 2)])
 
 
 def test_version_1_work_on_ome_zarr_0_4_is_finished_as_0_5(tmp_path):

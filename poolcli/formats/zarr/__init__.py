@@ -8,6 +8,7 @@ from poolcli.formats.zarr.writing import (
     open_level,
     plan_levels,
     plan_output,
+    plan_scratch,
     stored_bytes,
 )
 
@@ -20,5 +21,6 @@ __all__ = [
     "open_source",
     "plan_levels",
     "plan_output",
+    "plan_scratch",
     "stored_bytes",
 ]

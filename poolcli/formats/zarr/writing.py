@@ -26,7 +26,7 @@ from poolcli.formats.zarr.geometry import describe_grid
 from poolcli.formats.zarr.reading import ZarrHeader
 from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, write_json
 from poolcli.model.metadata import Fact
-from poolcli.model.volume import Region, Regridded, Volume
+from poolcli.model.volume import Region, Regridded, Shape, Volume
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +140,13 @@ def _choose_version(volume: Volume, target: Target) -> tuple[str, tuple[str, ...
     if target.shards is not None:
         return "0.5", ("The input is OME-Zarr 0.4, which has no shards, so the output is 0.5.",)
     return "0.4", ()
+
+
+def plan_scratch(volume: Volume, chunks: Shape, name: str) -> Layout:
+    chunking, axes = Chunking(chunks, None), tuple(range(volume.ndim))
+    files = arrays.new_metadata(3, volume, chunking, _DEFAULT_CODEC, [*map(str, axes)], {})
+    access = arrays.coding_access(chunks, chunking, volume.dtype.itemsize)
+    return Layout(volume, axes, (), access, compressed=True, details=LevelPlan(name, chunking, files))
 
 
 def _arrangement(volume: Volume, target: Target, header: ZarrHeader | None) -> tuple[str, MovedFrom]:
