@@ -22,8 +22,8 @@ from poolcli.plan.routes import PLANNING_COST, SPOOL_COST, Leg, choose_route, ve
 
 End = Input | Spool | Output
 
-# On a cluster a spool is copied by the client alone, while all the workers wait.
-_CLIENT_COST = 1000
+# A spool lies on one machine: a cluster's workers wait while it is copied, and a resumed run may not have it.
+_PRIVATE_COST = 1000
 
 
 def plan_stages(plan: Plan, budget: Budget, image: int = 0) -> list[Stage]:
@@ -62,7 +62,7 @@ class _StagePlanner:
 
     def _cost(self, stages: Sequence[Stage]) -> float:
         spools = (sink for stage in stages for sink in stage.sinks if isinstance(sink, Spool) and sink.name)
-        copying = _CLIENT_COST if self.budget.on_cluster else 1
+        copying = _PRIVATE_COST if self.budget.on_cluster or self.plan.options.resume else 1
         work = sum(stage.schedule.cost * (copying if stage.level is None else 1) for stage in stages)
         return work + sum(spool.volume.nbytes for spool in spools) * SPOOL_COST
 
@@ -140,6 +140,7 @@ class _StagePlanner:
 
     def _level(self, number: int, given: Sequence[End]) -> list[Stage]:
         plan, level = self.plan, self.plan.levels[number]
+        assert isinstance(level.operation, Operation | Copy)
         step, order = make_step(level.operation, plan.options.device), level.order
         if math.prod(step.shape) >= 2**63:
             raise DataError(f"an output of the shape {level.output.shape} is too large for any file.")
