@@ -84,7 +84,8 @@ def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
     shape : sequence of int
         That of the array which was pooled, or of its pooled axes alone.
     **options
-        `axes`, `channel_axis`, `dims` and `preset` say which axes were pooled, as for `pool`. Also `threads`.
+        `axes`, `channel_axis`, `dims`, `preset` and the window's options say which axes were pooled, as they do
+        for `pool`. Also `threads`.
 
     Returns
     -------

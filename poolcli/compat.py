@@ -146,7 +146,39 @@ class _AvgPool(_Layer):
 
 
 class _MaxPool(_Layer):
+    """With `return_indices`, it also gives each winner's flat index in the whole input, in C order."""
+
     _method = "max"
+
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Padding = "VALID",
+        channel_axis: int | None = -1,
+        name: str | None = None,
+        in_size: Sequence[int] | None = None,
+        *,
+        return_indices: bool = False,
+    ) -> None:
+        if isinstance(name, bool):  # brainstate has return_indices in this place.
+            raise ArgumentError(f"name takes text. For indices, give return_indices={name} by its keyword.")
+        super().__init__(kernel_size, stride, padding, channel_axis, name, in_size)
+        self.return_indices = return_indices
+
+    def update(self, x: Any) -> Any:
+        if not self.return_indices:
+            return super().update(x)
+        x, shape, _ = _described(x)
+        if not isinstance(x, np.ndarray):
+            raise UsageError("A layer gives indices only on the host. On the GPU, use poolcli.pool.")
+        y, indices = api.pool(x, self._method, return_indices=True, **self._options(x.ndim))
+        channel = None if self.channel_axis is None else self.channel_axis % x.ndim
+        pooled = [axis for axis in range(x.ndim) if axis != channel][-self.pool_dim :]
+        places = dict(enumerate(np.indices(y.shape, sparse=True)))
+        places.update(zip(pooled, np.unravel_index(indices, [shape[axis] for axis in pooled]), strict=True))
+        flat = np.ravel_multi_index(tuple(places.values()), shape)
+        return y, flat.astype(np.int32 if x.size <= 2**31 else np.int64)
 
 
 class AvgPool1d(_AvgPool):

@@ -35,6 +35,13 @@ def test_every_form_of_padding(padding):
     np.testing.assert_array_equal(y, -X[:, [0, 0, 1, 2]][:, :, [0, 0, 1, 2, 3, 4]])
 
 
+def test_a_layer_s_indices_count_in_the_whole_input():
+    y, indices = compat.MaxPool1d(2, channel_axis=1, return_indices=True)(np.asfortranarray(X))
+    np.testing.assert_array_equal(indices, y.astype("int32"), strict=True)
+    with pytest.raises(TypeError, match="return_indices=True"):
+        compat.MaxPool1d(2, None, "VALID", -1, True)
+
+
 def test_the_frameworks_never_round_a_mean():
     assert compat.AvgPool1d(2, channel_axis=None)(np.uint8([0, 1, 2])).tolist() == [0.5, 1.5]
     assert compat.vl_nnpool(np.uint8([[0, 1]]), [1, 2], method="avg").tolist() == [[0.5]]

@@ -30,8 +30,10 @@ NATIVE_NAMES = {
 }
 
 
-def cases(*sources):
-    chosen = [case for case in CASES if case["source"] in sources or not sources]
+def cases(*sources, having="x"):
+    chosen = [
+        case for case in CASES if (case["source"] in sources or not sources) and having in case["arrays"]
+    ]
     return pytest.mark.parametrize("case", chosen, ids=[case["id"] for case in chosen])
 
 
@@ -58,10 +60,9 @@ def test_no_case_is_left_out(reference):
     assert len(CASES) == 106
 
 
-@cases()
-def test_pool_and_pool_backward(case, arrays):
+def pool_options(case, arrays):
     spatial = iter("zyx"[-len(case["axes"]) :])
-    options = {
+    return {
         "axes": "".join(next(spatial) if axis in case["axes"] else "n" for axis in range(arrays["x"].ndim)),
         "size": case.get("output_size"),
         "weights": "equal",
@@ -71,6 +72,11 @@ def test_pool_and_pool_backward(case, arrays):
         "tie_order": case.get("tie_order"),
         **{name: case.get(name) for name in ("kernel", "stride", "dilation", "count_pad")},
     }
+
+
+@cases()
+def test_pool_and_pool_backward(case, arrays):
+    options = pool_options(case, arrays)
     check(case, poolcli.pool(arrays["x"], case["method"], **options), arrays["y"])
     if "dx" in arrays:
         check(case, poolcli.pool_backward(arrays["x"], arrays["dy"], case["method"], **options), arrays["dx"])
@@ -80,6 +86,22 @@ def test_pool_and_pool_backward(case, arrays):
 def test_brainstate_layers(case, arrays):
     layer = getattr(compat, case["native"]["op"].rpartition(".")[2])(**native_arguments(case))
     check(case, layer(arrays["x"]), arrays["y"])
+
+
+@cases("torch", having="indices")
+def test_pytorchs_indices(case, arrays):
+    y, indices = poolcli.pool(arrays["x"], "max", return_indices=True, **pool_options(case, arrays))
+    check(case, y, arrays["y"])
+    np.testing.assert_array_equal(indices, arrays["indices"], strict=True)
+
+
+@cases("brainstate", having="indices")
+def test_brainstates_indices(case, arrays):
+    y, indices = getattr(compat, case["native"]["op"].rpartition(".")[2])(**case["native"]["args"])(
+        arrays["x"]
+    )
+    check(case, y, arrays["y"])
+    np.testing.assert_array_equal(indices, arrays["indices"], strict=True)
 
 
 @cases("matconvnet")

@@ -206,6 +206,7 @@ class Unpooling:
     """Zeros with each value at its index, from the indices and the values. Of equal indices, the last counts."""
 
     pooled_shape: Shape
+    index_type: np.dtype
     result_type: np.dtype
     numbering: Numbering
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from poolcli.errors import DataError, UsageError
 from poolcli.model.methods import METHODS
-from poolcli.model.numbering import Numbering
+from poolcli.model.numbering import INDEX_TYPE, Numbering
 from poolcli.model.operation import Indices, Operation, SavedGradient, Unpooling
 from poolcli.model.volume import Shape, Volume
 from poolcli.options import Options
@@ -33,6 +33,8 @@ def plan_saved_gradient(options: Options, indices: Volume, dzdy: Volume) -> Leve
     assert options.shape
     _check_method(options)
     _check_indices(indices, dzdy, "DZDY")
+    if indices.dtype != INDEX_TYPE:
+        raise _type_refusal(indices)
     x = replace(indices, shape=options.shape)
     level = plan_gradient(x, dzdy, replace(options, ignore=None))
     assert isinstance(level.operation, Operation)
@@ -66,7 +68,8 @@ def plan_unpooling(options: Options, indices: Volume, y: Volume) -> Level:
                 f"and {shape[axis]} in the shape {shape}. Check the shape, or name the axes with --axes."
             )
     x = replace(y, shape=shape)
-    return Level(y, x, pooled, (), Unpooling(y.storage_shape, y.dtype, _numbering(x, pooled, (0,) * y.ndim)))
+    operation = Unpooling(y.storage_shape, indices.dtype, y.dtype, _numbering(x, pooled, (0,) * y.ndim))
+    return Level(y, x, pooled, (), operation)
 
 
 def _numbering(x: Volume, pooled: tuple[int, ...], starts: Shape) -> Numbering:
@@ -80,9 +83,13 @@ def _check_method(options: Options) -> None:
         raise UsageError(f"Only {offered} have indices, and {options.method.name} has none.")
 
 
+def _type_refusal(indices: Volume) -> DataError:
+    return DataError(f"The indices are {indices.dtype.name}. Give them as int64, as pool does.")
+
+
 def _check_indices(indices: Volume, values: Volume, name: str) -> None:
     if indices.dtype.kind not in "iu" or indices.dtype.name == "uint64":
-        raise DataError(f"The indices are {indices.dtype.name}. Give them as int64, as pool does.")
+        raise _type_refusal(indices)
     if indices.shape != values.shape:
         raise DataError(
             f"The indices have the shape {indices.shape}, and {name} has {values.shape}. Give one for each value."

@@ -35,7 +35,18 @@ _PLANNERS: dict[Task, Callable[..., Level]] = {
     "saved backward": plan_saved_gradient,
     "unpool": plan_unpooling,
 }
-_UNPOOL_KEYWORDS = ("axes", "channel_axis", "dims", "preset", "threads")
+_SIZES = {"kernel", "factor", "size"}
+_UNPOOL_KEYWORDS = _SIZES | {
+    "stride",
+    "padding",
+    "dilation",
+    "ceil",
+    "axes",
+    "channel_axis",
+    "dims",
+    "preset",
+    "threads",
+}
 
 
 class Outcome(NamedTuple):
@@ -74,7 +85,8 @@ class Call:
         if self.task == "unpool":
             for keyword in given.keys() - _UNPOOL_KEYWORDS:
                 raise ArgumentError(f"This call has no keyword {keyword}. See its help() for those it has.")
-            given["kernel"] = 1
+            if all(given.get(name) is None for name in _SIZES):
+                given["kernel"] = 1
         options = parse_options(_COMMANDS.get(self.task, "pool"), self.method, given, "arrays")
         return replace(options, shape=shape)
 

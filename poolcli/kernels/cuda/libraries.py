@@ -67,7 +67,7 @@ class Library(ABC):
 
 
 def _on_the_host() -> UsageError:
-    return UsageError("One of X and DZDY is on the GPU and the other is not. Move one of them.")
+    return UsageError("One of the two arrays is on the GPU and the other is not. Move one of them.")
 
 
 def _out_of_memory(layout: Layout) -> ResourceError:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from poolcli.kernels.cuda.specs import (
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.boxes import Boxes
 from poolcli.model.conversion import convert_into, sum_overflow
+from poolcli.model.numbering import Numbering
 from poolcli.model.volume import Shape
 from poolcli.model.window import PoolingWindow, Sliding
 
@@ -176,7 +177,7 @@ def _split(along: Along, taps_per_lane: int) -> list[Along]:
 
 
 TROUBLE_BYTES = 16
-"""The workspace starts with a flag for an overflowed sum, then a value that does not fit the result type."""
+"""The workspace starts with a flag for an overflowed sum, then a bad index or a value that does not fit."""
 _ALIGNMENT = 256
 _NARROW = 2**31 - 2**12
 _WARP = 32
@@ -184,9 +185,11 @@ _WARP = 32
 
 class Buffer(IntEnum):
     X = 0
+    """Or the indices, if those are an input."""
     DZDY = 1
     OUT = 2
-    WORKSPACE = 3
+    INDICES = 3
+    WORKSPACE = 4
 
 
 class View(NamedTuple):
@@ -217,8 +220,8 @@ class Operands(NamedTuple):
     own: View | None = None
     own_numbers: Numbers = Numbers()
     own_origin: int = 0
-    slab_ranks: int = 0
-    """How many ranks lie within one slab of a SlabWinningsJob."""
+    constants: tuple[int, ...] = (0,)
+    """Their meaning is the job's own."""
 
 
 class _Dimension(NamedTuple):
@@ -236,18 +239,31 @@ def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def digits(numbering: Numbering, pitches: Sequence[int]) -> list[int]:
+    """A length and a pitch for each digit of an index, from the fastest on. Each but the last costs a division."""
+    found: list[int] = []
+    for axis in reversed(numbering.axes):
+        if found and pitches[axis] == found[-2] * found[-1]:
+            found[-2] *= numbering.lengths[axis]
+        else:
+            found += numbering.lengths[axis], pitches[axis]
+    return found
+
+
 class Program:
     def __init__(self, count_pad: bool) -> None:
         self.launches: list[Launch] = []
         self.may_overflow = False
         self.conversion: tuple[np.dtype, np.dtype] | None = None
         """The exact type and the wanted one, if a result may not fit."""
+        self.numbering: Numbering | None = None
+        """That of the indices, if they are checked."""
         self._temporary_bytes = 0
         self._count_pad = count_pad
 
     @property
     def can_fail(self) -> bool:
-        return self.may_overflow or self.conversion is not None
+        return self.may_overflow or self.conversion is not None or self.numbering is not None
 
     @property
     def workspace_bytes(self) -> int:
@@ -257,6 +273,8 @@ class Program:
         """`trouble` is the start of the workspace after a run, as bytes."""
         if trouble[:8].any():
             raise sum_overflow()
+        if self.numbering and trouble[8:].any():
+            raise self.numbering.refusal(trouble[8:].view(np.int64)[0])
         if self.conversion and trouble[8:].any():
             exact, wanted = self.conversion
             convert_into(np.empty(1, wanted), trouble[8:].view(exact)[:1])
@@ -278,7 +296,7 @@ class Program:
                 tuple(along.outputs for along in stage), reduction.number, reduction.width
             )
             partial = FoldJob(reduction, "states", reduction.number, job.takes_states)
-            self.add(partial, stage, operands._replace(target=states, own=None))
+            self.add(partial, stage, operands._replace(target=states, own=None, constants=(0,)))
             job, operands = job._replace(takes_states=True), operands._replace(source=states, beside=None)
         self.add(job, last, operands, weighed)
 
@@ -304,7 +322,7 @@ class Program:
         arguments = Arguments(
             math.prod(record.threads for record in records),
             operands.own_origin,
-            operands.slab_ranks,
+            operands.constants,
             operands.numbers,
             operands.own_numbers,
             records,
@@ -312,7 +330,8 @@ class Program:
             tuple(dimension.weighed.extent for dimension in dimensions),
         )
         is_narrow = _largest_index(dimensions) + abs(operands.own_origin) < _NARROW
-        spec = KernelSpec(job, specs, self._count_pad and bool(weighed), "int32" if is_narrow else "int64")
+        index_type: Literal["int32", "int64"] = "int32" if is_narrow else "int64"
+        spec = KernelSpec(job, specs, self._count_pad and bool(weighed), index_type, len(operands.constants))
         pointers = tuple((view.buffer, view.start) for view in (*views, unused))
         self.launches.append(Launch(spec, pointers, arguments))
 

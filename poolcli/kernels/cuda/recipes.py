@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from poolcli.kernels.cuda.program import (
     Program,
     View,
     aligned,
+    digits,
     fixed_weight,
     gather_at_once,
     holding,
@@ -40,7 +42,8 @@ from poolcli.kernels.specs import Reader, pick_of
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.boxes import Boxes
 from poolcli.model.conversion import integer_range, kernel_result_type
-from poolcli.model.operation import Encoding, Gradient, Operation, part_type
+from poolcli.model.numbering import INDEX_TYPE, Numbering
+from poolcli.model.operation import Encoding, Gradient, Indices, Operation, SavedGradient, part_type
 from poolcli.model.transposed import Surroundings, transposed
 from poolcli.model.volume import Region, Shape, region_shape
 from poolcli.model.window import input_region, parts
@@ -56,6 +59,7 @@ class Recipe:
 
     def __init__(self, operation: Operation) -> None:
         self.dtype = operation.result_type
+        self.output_types = [self.dtype, *[INDEX_TYPE] * isinstance(operation, Indices)]
         self.input_types = [dtype.newbyteorder("=") for dtype in operation.input_types]
         self.shape = operation.shape
         self.reaches = operation.reaches
@@ -69,7 +73,10 @@ class Recipe:
         _refuse_unsupported(operation)
 
     def program(self, region: Region, inputs: Sequence[View], out: View) -> Program:
-        """`inputs` are X and, for a gradient, DZDY. Each starts at the corner of its reach."""
+        """`inputs` are X and, for a gradient, DZDY. Each starts at the corner of its reach.
+
+        Any indices are laid out like `out`, in their own buffer.
+        """
         operation = self._operation
         program, wanted = Program(operation.count_pad), operation.result_type
         if self._is_complex:
@@ -78,6 +85,9 @@ class Recipe:
         target = out if self._exact == wanted else program.temporary(shape, self._exact.name)
         if isinstance(operation, Gradient):
             self._gradient(program, region, inputs[0], inputs[1], target)
+        elif isinstance(operation, Indices):
+            indices = View(out.pitches, Buffer.INDICES, out.start // wanted.itemsize * INDEX_TYPE.itemsize)
+            self._indices(program, operation, region, Operands(inputs[0], target, self._numbers, own=indices))
         else:
             self._pooling(program, region, Operands(inputs[0], target, self._numbers))
         if target is not out:
@@ -90,7 +100,7 @@ class Recipe:
 
     def geometry(self, region: Region) -> Hashable:
         """Regions for which this is equal have the same program, given the same views."""
-        if isinstance(self._operation, Gradient):
+        if isinstance(self._operation, Gradient | Indices):
             return tuple((part.start, part.stop) for part in region)
         return parts(self._operation.windows[: len(region)], region)
 
@@ -122,6 +132,15 @@ class Recipe:
             program.may_overflow = reduction.kind == "wide sum" and self._exact.kind != "f"
             program.fold(FoldJob(reduction, "value", result), axes, operands)
 
+    def _indices(self, program: Program, operation: Indices, region: Region, operands: Operands) -> None:
+        ranking = operation.numbering.in_order(operation.tie_order)
+        origin = ranking.index([part.start for part in input_region(operation.windows, region)])
+        operands = operands._replace(
+            beside=View(ranking.pitches), constants=(origin, *digits(ranking, operation.numbering.pitches))
+        )
+        job = FoldJob(self._contest(_rank_type(ranking)), "indices", self._exact.name)
+        program.fold(job, self._axes(region), operands)
+
     def _gradient(self, program: Program, region: Region, x: View, dzdy: View, target: View) -> None:
         """First each window works out what it hands down; then each voxel gathers from its windows."""
         operation = self._operation
@@ -137,7 +156,10 @@ class Recipe:
             x.moved(_corner(inner, around), operation.encoding.dtype.itemsize) for inner in (held, region)
         )
         gathered = Operands(dzdy, target, _numbers(operation.upstream), own=own_x, own_numbers=self._numbers)
-        if operation.method.gradient == "winner":
+        if isinstance(operation, SavedGradient):
+            gathered, corner = gathered._replace(beside=x), [part.start for part in region]
+            self._gather_winnings(program, holders, gathered, operation.numbering, corner, INDEX_TYPE.name)
+        elif operation.method.gradient == "winner":
             self._winnings(program, axes, windows_x, holders, gathered, skipped)
         elif operation.method.gradient == "norm":
             self._norm_gradient(program, axes, windows_x, holders, gathered)
@@ -216,36 +238,60 @@ class Recipe:
         skipped: Sequence[int],
     ) -> None:
         """A voxel's rank is its place in tie order. It settles ties, and names the winner."""
-        operation = self._operation
-        pooled = [axis for axis in operation.tie_order if not axes[axis].is_identity]
         # With one to spare, so that a voxel just outside the windows shares no rank with one inside.
-        lengths = [axes[axis].length + 1 for axis in pooled]
-        pitches = dict(zip(pooled, dense_pitches(lengths), strict=True))
-        ranks = View(tuple(pitches.get(axis, 0) for axis in range(len(axes))))
-        rank = "int32" if math.prod(lengths) < 2**31 - 1 else "int64"
-        number = rank if self._reader.value_type.itemsize <= 4 else "int64"
+        ranking = Numbering(
+            tuple(axis for axis in self._operation.tie_order if not axes[axis].is_identity),
+            tuple(along.length + 1 for along in axes),
+            (0,) * len(axes),
+        )
+        rank = _rank_type(ranking)
         winners = program.temporary(tuple(along.outputs for along in axes), rank)
-        job = FoldJob(Reduction("winner", self._reader, number, operation.takes_largest), "rank", rank)
-        program.fold(job, axes, Operands(x, winners, self._numbers, beside=ranks))
-        gathered, reader, holders = gathered._replace(beside=winners), self._upstream, list(holders)
+        job = FoldJob(self._contest(rank), "rank", rank)
+        program.fold(job, axes, Operands(x, winners, self._numbers, beside=View(ranking.pitches)))
+        self._gather_winnings(program, holders, gathered._replace(beside=winners), ranking, skipped, rank)
+
+    def _contest(self, rank: str) -> Reduction:
+        number = rank if self._reader.value_type.itemsize <= 4 else "int64"
+        return Reduction("winner", self._reader, number, self._operation.takes_largest)
+
+    def _gather_winnings(
+        self,
+        program: Program,
+        holders: Sequence[Along],
+        gathered: Operands,
+        ranking: Numbering,
+        corner: Sequence[int],
+        rank: str,
+    ) -> None:
+        """The winners' ranks lie beside DZDY. `corner` is the first voxel, as `ranking` places it."""
+        reader, holders = self._upstream, list(holders)
         while not gather_at_once(holders):
-            axis = pooled.pop(0)
+            axis = next(axis for axis in ranking.axes if not holders[axis].is_identity)
             stage = [
                 along if at == axis else Along.identity(along.length) for at, along in enumerate(holders)
             ]
-            shape, pitch = tuple(along.outputs for along in stage), pitches.pop(axis)
+            shape = tuple(along.outputs for along in stage)
             totals, winners = program.temporary(shape, "float64"), program.temporary(shape, rank)
-            slabs = winners._replace(pitches=tuple(pitch * (at == axis) for at in range(len(axes))))
+            within = ranking._replace(axes=ranking.axes[ranking.axes.index(axis) + 1 :])
             operands = gathered._replace(
-                target=totals, own=slabs, own_origin=skipped[axis] * pitch, slab_ranks=pitch
+                target=totals,
+                own=winners._replace(pitches=tuple(map(operator.sub, ranking.pitches, within.pitches))),
+                own_origin=ranking.index(corner) - within.index(corner),
+                constants=(within.count,),
             )
             program.add(SlabWinningsJob(reader, rank), stage, operands)
             gathered = gathered._replace(source=totals, beside=winners, numbers=Numbers())
-            reader, holders[axis] = Reader("float64"), Along.identity(shape[axis])
-        ranks = View(tuple(pitches.get(axis, 0) for axis in range(len(axes))))
+            reader, holders[axis], ranking = Reader("float64"), Along.identity(shape[axis]), within
         holders = list(map(paired, holders))
         last = WinningsJob(reader, rank, self._exact.name, sum(along.pattern.paired for along in holders))
-        program.add(last, holders, gathered._replace(own=ranks, own_origin=ranks.moved(skipped, 1).start))
+        program.add(
+            last, holders, gathered._replace(own=View(ranking.pitches), own_origin=ranking.index(corner))
+        )
+
+
+def _rank_type(ranking: Numbering) -> str:
+    """The two highest ranks are for voxels that are skipped."""
+    return "int32" if ranking.count < 2**31 - 2 else "int64"
 
 
 def _refuse_unsupported(operation: Operation) -> None:
@@ -346,7 +392,8 @@ def transfer_bytes(recipe: Recipe, piece: Shape) -> int:
         for reaches, dtype in zip(recipe.reaches, recipe.input_types, strict=True)
         if reaches
     )
-    return sum(map(aligned, inputs)) + aligned(math.prod(piece) * recipe.dtype.itemsize)
+    outputs = (math.prod(piece) * dtype.itemsize for dtype in recipe.output_types)
+    return sum(map(aligned, (*inputs, *outputs)))
 
 
 def dense_program(recipe: Recipe, region: Region) -> Program:

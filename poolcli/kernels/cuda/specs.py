@@ -57,7 +57,7 @@ class Reduction(NamedTuple):
 
 class FoldJob(NamedTuple):
     reduction: Reduction
-    ending: Literal["states", "value", "mean", "rank", "mean share", "norm share", "gradient"]
+    ending: Literal["states", "value", "mean", "rank", "indices", "mean share", "norm share", "gradient"]
     result: str
     takes_states: bool = False
     own: Reader | None = None
@@ -87,10 +87,28 @@ class WinningsJob(NamedTuple):
 
 
 class SlabWinningsJob(NamedTuple):
-    """The same along just one axis, the first in tie order: a slab adds up the windows won within it."""
+    """The same along just one axis, the first in tie order: a slab adds up the windows won within it.
+
+    Its constant is the number of ranks in a slab.
+    """
 
     upstream: Reader
     rank: str
+
+
+class ClaimJob(NamedTuple):
+    """Raises the number at each index to the place of that index's value."""
+
+    index: str
+    place: str
+
+
+class UnpoolJob(NamedTuple):
+    """Copies the bits of the value whose place a voxel holds."""
+
+    word: str
+    words: int
+    place: str
 
 
 class NormGradientJob(NamedTuple):
@@ -113,7 +131,17 @@ class FillJob(NamedTuple):
     dtype: str
 
 
-JobSpec = FoldJob | SelectJob | WinningsJob | SlabWinningsJob | NormGradientJob | ConvertJob | FillJob
+JobSpec = (
+    FoldJob
+    | SelectJob
+    | WinningsJob
+    | SlabWinningsJob
+    | ClaimJob
+    | UnpoolJob
+    | NormGradientJob
+    | ConvertJob
+    | FillJob
+)
 
 
 class Pattern(NamedTuple):
@@ -152,6 +180,8 @@ class KernelSpec(NamedTuple):
     axes: tuple[AxisSpec, ...]
     count_pad: bool
     index_type: Literal["int32", "int64"]
+    constants: int
+    """How many the job takes."""
 
 
 class Axis(NamedTuple):
@@ -196,7 +226,7 @@ class Arguments(NamedTuple):
 
     threads: int
     own_origin: int
-    slab_ranks: int
+    constants: tuple[int, ...]
     numbers: Numbers
     own_numbers: Numbers
     axes: tuple[Axis, ...]

@@ -24,10 +24,12 @@ from poolcli.kernels.cuda.recipes import (
     workspace_bytes,
 )
 from poolcli.kernels.cuda.specs import FillJob, Numbers
+from poolcli.kernels.cuda.unpooling import unpooling_program
 from poolcli.kernels.tiling import dense_pitches, tile_inputs
 from poolcli.model.grid import relative, tiles
-from poolcli.model.operation import Gradient, Operation
-from poolcli.model.step import Step
+from poolcli.model.numbering import NO_INDEX
+from poolcli.model.operation import Gradient, Operation, SavedGradient, Unpooling
+from poolcli.model.step import Result, Step
 from poolcli.model.volume import Region, Shape, region_shape
 from poolcli.model.window import input_region
 
@@ -35,17 +37,18 @@ PAIRS = 4
 """So many threads may use the GPU at once, which is enough to fill the bus."""
 # Pinning takes longer than copying, so buffers up to this size are kept between calls.
 _MOST_KEPT_BYTES = 256 * 2**20
+_OUTPUTS = Buffer.OUT, Buffer.INDICES
 
 
 class _InFlight(NamedTuple):
     program: Program
-    result: np.ndarray
+    results: Sequence[np.ndarray]
     trouble: np.ndarray
-    out: np.ndarray
+    outs: Sequence[np.ndarray]
 
 
 class Channel:
-    """Both buffers hold the inputs, the output and the workspace, of which the host has just the start."""
+    """Both buffers hold the inputs, the outputs and the workspace, of which the host has just the start."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -59,12 +62,13 @@ class Channel:
         program: Program,
         launchers: Sequence[Launcher],
         inputs: dict[Buffer, np.ndarray],
-        out: np.ndarray,
+        outs: Sequence[np.ndarray],
     ) -> None:
-        """Queue the work. `out` is filled by `collect`, or by the next `send`."""
+        """Queue the work. `outs` are filled by `collect`, or by the next `send`."""
         self.collect()
         starts, end = dict.fromkeys(Buffer, 0), 0
-        for buffer, array in (*inputs.items(), (Buffer.OUT, out)):
+        outputs = dict(zip(_OUTPUTS, outs, strict=False))
+        for buffer, array in (inputs | outputs).items():
             starts[buffer], end = end, end + aligned(array.nbytes)
         starts[Buffer.WORKSPACE] = end
         self._reserve(end + TROUBLE_BYTES, end + max(program.workspace_bytes, TROUBLE_BYTES))
@@ -79,15 +83,16 @@ class Channel:
         for launch in launchers:
             launch(addresses, stream)
         gpu.download(host[starts[Buffer.OUT] : end + TROUBLE_BYTES], addresses[Buffer.OUT], stream)
-        result = self._staged(starts[Buffer.OUT], out)
-        self._in_flight = _InFlight(program, result, host[end : end + TROUBLE_BYTES], out)
+        results = [self._staged(starts[buffer], out) for buffer, out in outputs.items()]
+        self._in_flight = _InFlight(program, results, host[end : end + TROUBLE_BYTES], outs)
 
     def collect(self) -> None:
         if self._in_flight and self._stream is not None:
-            (program, result, trouble, out), self._in_flight = self._in_flight, None
+            (program, results, trouble, outs), self._in_flight = self._in_flight, None
             self._gpu.synchronize(self._stream)
             program.raise_trouble(trouble)
-            np.copyto(out, result)
+            for out, result in zip(outs, results, strict=True):
+                np.copyto(out, result)
 
     def rest(self) -> None:
         """Drop what a failure left in flight, and buffers that are too large to keep."""
@@ -163,6 +168,11 @@ class CudaStep(Step):
         self._pieces: dict[Shape, Shape] = {}
         self._programs: dict[Hashable, tuple[Program, list[Launcher]]] = {}
 
+    @property
+    def results(self) -> tuple[Result, ...]:
+        (whole,) = super().results
+        return tuple(whole._replace(dtype=dtype) for dtype in self._recipe.output_types)
+
     def scratch_bytes(self, block: Shape) -> int:
         return 2 * (min(transfer_bytes(self._recipe, block), self._most_transfer) + TROUBLE_BYTES)
 
@@ -210,6 +220,9 @@ class CudaStep(Step):
         return found
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        self.fill(inputs, [out], region)
+
+    def fill(self, inputs: Sequence[np.ndarray], outs: Sequence[np.ndarray], region: Region) -> None:
         needed = [Buffer(number) for number, reaches in enumerate(self.reaches) if reaches]
         block = region_shape(region)
         with two_channels(self._gpu) as channels:
@@ -217,43 +230,56 @@ class CudaStep(Step):
                 self._pieces[block] = self._piece(block)
             for piece, channel in zip(tiles(region, self._pieces[block]), itertools.cycle(channels)):
                 views = dict(zip(needed, tile_inputs(self, inputs, region, piece), strict=True))
-                channel.send(*self._program(piece), views, out[relative(piece, region)])
+                channel.send(*self._program(piece), views, [out[relative(piece, region)] for out in outs])
 
 
 def _view_of(region: Region, whole: View, dtype: np.dtype) -> View:
     return whole.moved([part.start for part in region], dtype.itemsize)
 
 
-def _filling(voxels: int, value: np.ndarray) -> Program:
+def _filling(voxels: int, value: np.ndarray, buffer: Buffer = Buffer.OUT) -> Program:
     """It writes the value's bits, so that one kernel serves all types of a size."""
     program, words = Program(False), value.view(f"i{min(value.itemsize, 8)}")
     for at, word in enumerate(words.tolist()):
-        operands = Operands(None, View((len(words),), Buffer.OUT, 8 * at), Numbers(ignored_integer=word))
+        operands = Operands(None, View((len(words),), buffer, 8 * at), Numbers(ignored_integer=word))
         program.add(FillJob(words.dtype.name), [Along.identity(voxels)], operands)
     return program
 
 
 class ResidentRun:
-    """All that does not depend on the arrays' addresses, worked out once. The output is dense."""
+    """All that does not depend on the arrays' addresses, worked out once. The outputs are dense."""
 
-    def __init__(self, gpu: Gpu, operation: Operation, views: Sequence[View]) -> None:
-        """`views` are X and, for a gradient, DZDY."""
-        recipe, programs = Recipe(operation), []
-        self.shape = recipe.shape
-        out = View(dense_pitches(self.shape), Buffer.OUT)
+    def __init__(self, gpu: Gpu, operation: Operation | Unpooling, views: Sequence[View]) -> None:
+        """There is a view for each input."""
+        self.shape, self.types = operation.shape, [operation.result_type]
+        if isinstance(operation, Unpooling):
+            programs = [unpooling_program(operation, *views)]
+        else:
+            programs = [*self._programs(operation, views)]
+        self.workspace_bytes = max(program.workspace_bytes for program in programs)
+        self._gpu = gpu
+        self._fallible = programs[-1] if programs[-1].can_fail else None
+        with gpu:
+            self._launchers = [gpu.launcher(launch) for program in programs for launch in program.launches]
+
+    def _programs(self, operation: Operation, views: Sequence[View]) -> Iterator[Program]:
+        recipe = Recipe(operation)
+        self.types, out = recipe.output_types, View(dense_pitches(self.shape), Buffer.OUT)
         if operation.placing:
             read, written, fill = operation.placing
             assert not any(part.flipped for part in written)  # Only --like flips, and arrays do not take it.
+            sources = (written if isinstance(operation, SavedGradient) else read, written)
             views = [
                 view.moved([part.start for part in placed], dtype.itemsize)
-                for view, placed, dtype in zip(views, (read, written), recipe.input_types, strict=False)
+                for view, placed, dtype in zip(views, sources, recipe.input_types, strict=False)
             ]
             target = read if isinstance(operation, Gradient) else written
             self.shape = tuple(part.length for part in target)
             out = View(dense_pitches(self.shape), Buffer.OUT)
             out = out.moved([part.start for part in target], recipe.dtype.itemsize)
             if self.shape != recipe.shape:
-                programs.append(_filling(math.prod(self.shape), np.array([fill], recipe.dtype)))
+                for dtype, value, buffer in zip(self.types, (fill, NO_INDEX), _OUTPUTS, strict=False):
+                    yield _filling(math.prod(self.shape), np.array([value], dtype), buffer)
         most = max(WORKSPACE_BYTES, _LEAST_WINDOWS * workspace_bytes(recipe, (1,) * len(recipe.shape)))
         piece = largest_piece(recipe, recipe.shape, lambda piece: workspace_bytes(recipe, piece) <= most)
         for region in tiles(tuple(slice(0, length) for length in recipe.shape), piece):
@@ -261,12 +287,7 @@ class ResidentRun:
                 _view_of(input_region(reaches, region) if reaches else region, view, dtype)
                 for reaches, view, dtype in zip(recipe.reaches, views, recipe.input_types, strict=True)
             ]
-            programs.append(recipe.program(region, inputs, _view_of(region, out, recipe.dtype)))
-        self.workspace_bytes = max(program.workspace_bytes for program in programs)
-        self._gpu = gpu
-        self._fallible = programs[-1] if programs[-1].can_fail else None
-        with gpu:
-            self._launchers = [gpu.launcher(launch) for program in programs for launch in program.launches]
+            yield recipe.program(region, inputs, _view_of(region, out, recipe.dtype))
 
     def queue(self, addresses: Sequence[int], stream: int) -> None:
         """Waits for the result only if it may have to be refused. The GPU must be entered."""

@@ -27,6 +27,7 @@ def install():
         from_half=lambda bits: np.float32(np.uint16(bits).view(np.float16)),
         to_half=lambda value: np.float16(value).view(np.uint16),
         either=lambda condition, chosen, other: chosen if condition else other,
+        raise_to=lambda pointer, at, value: pointer.__setitem__(at, max(pointer[at], value)),
         thread_number=lambda: np.int64(_thread.number),
     )
     gpu._opened = functools.cache(lambda ordinal: SimulatedGpu())

@@ -10,11 +10,15 @@ from numba.cuda import dispatcher
 
 from poolcli.kernels.cuda.gpu import _words, machine_code
 from poolcli.kernels.cuda.jit import compiler
+from poolcli.kernels.cuda.program import View
 from poolcli.kernels.cuda.recipes import Recipe, dense_program
+from poolcli.kernels.cuda.specs import ClaimJob
 from poolcli.kernels.cuda.steps import _filling
-from poolcli.model.volume import Scaling, Volume
+from poolcli.kernels.cuda.unpooling import unpooling_program
+from poolcli.model.volume import Scaling, Volume, whole
 from poolcli.plan.gradient import plan_gradient
 from poolcli.plan.levels import plan_pooling
+from poolcli.run.calls import Call
 from tests.planning import parsed
 
 HOPPER = (9, 0)
@@ -77,7 +81,10 @@ def launches(method, stored, *, backward=False, shape=(200,), scaled=False, **op
 def checked_ptx(launch):
     ptx = compiler.compile_ptx(launch.spec, HOPPER)
     assert ".target sm_90" in ptx
-    assert not re.search(r"\b(atom|red)\.", ptx)
+    atomics = re.findall(r"\b(?:atom|red)\.\S+", ptx)
+    assert bool(atomics) == isinstance(launch.spec.job, ClaimJob) and all(
+        ".max.s" in each for each in atomics
+    )
     parameters = re.findall(r"\.param \.[a-z](\d+)", re.search(r"\.entry[^(]*\(([^)]*)\)", ptx)[1])
     assert parameters == ["64"] * (len(launch.pointers) + len(list(_words(launch.arguments))))
     assert compiler.assemble(ptx, HOPPER).startswith(b"\x7fELF")
@@ -92,6 +99,31 @@ def test_kernels_compile(method, stored, options):
     for launch in launches(method, stored, **options):
         ptx = checked_ptx(launch)
         assert method != "mode" or "ld.local" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("method", "stored", "shape", "options"),
+    [
+        ("max", "f4", (4, 9, 9, 9), {"kernel": 3, "stride": 2, "axes": "czyx"}),
+        ("min", "f2", (20, 20), {"kernel": (11, 3), "tie_order": "f", **SKIPPING}),
+        ("max", "u8", (200,), {"factor": 2, "ignore": 1}),
+        ("min", "u1", (2**32,), {"factor": 2}),
+    ],
+)
+def test_indices_and_their_gradient_compile(method, stored, shape, options):
+    forward = Call("indices", method, options).plan([Volume.plain(shape, np.dtype(stored))])
+    saved = [Volume.plain(forward.output.shape, np.dtype(each)) for each in ("i8", "f4")]
+    for level in (forward, Call("saved backward", method, options | {"shape": shape}).plan(saved)):
+        for launch in dense_program(Recipe(level.operation), whole(level.operation.shape)).launches:
+            assert "ld.local" not in checked_ptx(launch)
+
+
+@pytest.mark.parametrize(("stored", "pitches"), [("f4", (4, 1)), ("c16", (1, 4))])
+def test_unpooling_compiles(stored, pitches):
+    volumes = [Volume.strided((4, 4), np.dtype(each), pitches) for each in ("i8", stored)]
+    operation = Call("unpool", "max", {"shape": (8, 8)}).plan(volumes).operation
+    for launch in unpooling_program(operation, View((4, 1)), View((4, 1))).launches:
+        checked_ptx(launch)
 
 
 def test_padding_compiles():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from poolcli.kernels.cuda.jit import folding, gradients, selecting, voxels
+from poolcli.kernels.cuda.jit import folding, gradients, indices, selecting, voxels
 from poolcli.kernels.cuda.jit.machine import cuda, thread_number
 from poolcli.kernels.cuda.jit.tools import Context, Helper, Job, scalar
 from poolcli.kernels.cuda.jit.walking import thread_work
@@ -17,6 +17,7 @@ from poolcli.kernels.cuda.specs import (
     THREADS_PER_BLOCK,
     Arguments,
     Axis,
+    ClaimJob,
     ConvertJob,
     Extent,
     FillJob,
@@ -26,6 +27,7 @@ from poolcli.kernels.cuda.specs import (
     Numbers,
     SelectJob,
     SlabWinningsJob,
+    UnpoolJob,
     WinningsJob,
 )
 from poolcli.kernels.specs import storage_type
@@ -35,6 +37,8 @@ _JOBS: dict[type, Callable[[Any], Job]] = {
     SelectJob: selecting.select_job,
     WinningsJob: gradients.winnings_job,
     SlabWinningsJob: gradients.slab_winnings_job,
+    ClaimJob: indices.claim_job,
+    UnpoolJob: indices.unpool_job,
     NormGradientJob: gradients.norm_gradient_job,
     ConvertJob: voxels.convert_job,
     FillJob: voxels.fill_job,
@@ -61,7 +65,7 @@ def build(spec: KernelSpec) -> Kernel:
             room, weights = cuda.local.array(slots, slot_type), cuda.local.array(slots, np.float64)
             context = Context(
                 source, beside, own, target, trouble,
-                arguments.numbers, arguments.own_numbers, arguments.slab_ranks, room, weights,
+                arguments.numbers, arguments.own_numbers, arguments.constants, room, weights,
             )  # fmt: skip
             work(context, arguments, thread, 0)
 
@@ -75,7 +79,8 @@ def compile_ptx(spec: KernelSpec, capability: tuple[int, int]) -> str:
     function, pointer_types = build(spec)
     axes, extents = (Axis(*[0] * len(Axis._fields)),) * len(spec.axes), (Extent(),) * len(spec.axes)
     pointers = [types.CPointer(getattr(types, dtype.name)) for dtype in pointer_types]
-    signature = (*pointers, typeof(Arguments(0, 0, 0, Numbers(), Numbers(), axes, extents, extents)))
+    arguments = Arguments(0, 0, (0,) * spec.constants, Numbers(), Numbers(), axes, extents, extents)
+    signature = (*pointers, typeof(arguments))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return cuda.compile_ptx(function, signature, cc=capability, launch_bounds=THREADS_PER_BLOCK)[0]

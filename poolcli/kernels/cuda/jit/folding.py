@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from poolcli.kernels.arithmetic import TRACE
-from poolcli.kernels.cuda.jit import gradients
+from poolcli.kernels.cuda.jit import gradients, indices
 from poolcli.kernels.cuda.jit.machine import helper
 from poolcli.kernels.cuda.jit.monoids import Monoid, finishing, monoid, weighing
 from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
@@ -23,11 +23,13 @@ def _over_voxels(reduction: Reduction) -> Monoid:
     read, number = reading(reduction.reader), scalar(reduction.number)
     tallies, weighted, width = reduction.tallies, reduction.weighted, len(identity)
     zero, one, trace = number(0), number(1), number(TRACE if reduction.reader.omits_nan else 0)
+    # Among winners, an ignored voxel outranks an omitted one, which tells what an empty window gives.
+    unwanted = (identity[0], number(identity[1] - 1)) if reduction.kind == "winner" else identity
 
     @helper
     def lift(context: Any, at: int, rank: int) -> Any:
         value, skipped, ignored = read(context.source, at, context.numbers)
-        state = identity if skipped else lift_value(value, rank)
+        state = unwanted if ignored else identity if skipped else lift_value(value, rank)
         if tallies:
             if weighted:
                 return state + (zero if skipped else one, one if ignored else zero)  # noqa: RUF005
@@ -107,6 +109,7 @@ _ENDINGS = {
     "value": _leave_result,
     "mean": _leave_result,
     "rank": gradients.leave_rank,
+    "indices": indices.leave_indices,
     "mean share": gradients.leave_mean_share,
     "norm share": gradients.leave_norm_share,
     "gradient": gradients.leave_gradient,
@@ -134,5 +137,5 @@ def fold_job(job: FoldJob) -> Job:
         return state
 
     source = reduction.number if job.takes_states else reduction.reader.dtype
-    own = job.own.dtype if job.own else "uint8"
+    own = job.own.dtype if job.own else "int64" if job.ending == "indices" else "uint8"
     return Job(begin, visit, _ENDINGS[job.ending](job), source, job.result, own=own)

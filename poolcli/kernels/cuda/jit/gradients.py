@@ -206,7 +206,7 @@ def slab_winnings_job(job: SlabWinningsJob) -> Job:
         total, winner, first = state
         share = np.float64(read(context.source, at, context.numbers)[0])
         within = rank(context.beside[beside] - first)
-        won = inside & (within >= 0) & (within < rank(context.slab_ranks))
+        won = inside & (within >= 0) & (within < rank(context.constants[0]))
         return either(won, total + share, total), either(won, within, winner), first
 
     @helper

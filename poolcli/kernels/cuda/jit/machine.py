@@ -42,6 +42,17 @@ def either(typing_context: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return chosen(types.boolean, chosen, chosen), generate
 
 
+@intrinsic
+def raise_to(typing_context: Any, pointer: Any, at: Any, value: Any) -> Any:
+    """An atomic maximum of signed integers, whose result does not depend on the order of the threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.atomic_rmw("max", builder.gep(arguments[0], [arguments[1]]), arguments[2], "monotonic")
+        return context.get_dummy_value()
+
+    return types.none(pointer, types.int64, pointer.dtype), generate
+
+
 @helper
 def thread_number() -> int:
     return types.int64(cuda.blockIdx.x) * cuda.blockDim.x + cuda.threadIdx.x

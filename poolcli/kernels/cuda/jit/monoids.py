@@ -69,36 +69,44 @@ def _extreme(reduction: Reduction) -> Monoid:
     return Monoid((extremes(np.dtype(reduction.number))[0 if largest else 1],), lift, merge, True)
 
 
+@functools.cache
+def leader_value(reduction: Reduction) -> Helper:
+    """The first number of a winner's state -> the value that it stands for."""
+    number, kind = scalar(reduction.number), reduction.reader.value_type.kind
+    is_float, same_size = kind == "f", scalar(f"{kind}{np.dtype(reduction.number).itemsize}")
+
+    @helper
+    def value(bits: int) -> Any:
+        if is_float:
+            return number(bits).view(same_size)
+        return same_size(bits)
+
+    return value
+
+
 def _winner(reduction: Reduction) -> Monoid:
-    """The best value so far, as an integer that sorts as it does, and that voxel's rank."""
+    """The bits of the best value so far, and that voxel's rank. A NaN beats every number."""
     number, values, largest = scalar(reduction.number), reduction.reader.value_type, reduction.largest
-    lowest, highest = extremes(np.dtype(number))
-    size = np.dtype(number).itemsize
-    is_float, is_unsigned, same_size, sign_shift = (
-        values.kind == "f",
-        values.kind == "u",
-        scalar(f"f{size}"),
-        8 * size - 1,
-    )
-    zero = same_size(0)
+    same_size = scalar(f"{values.kind}{np.dtype(number).itemsize}")
+    is_float, value_of = values.kind == "f", leader_value(reduction)
 
     @helper
     def lift(value: Any, rank: int) -> Any:
         if is_float:
-            bits = same_size(same_size(value) + zero).view(number)  # The addition turns -0 into 0.
-            key = number(bits ^ ((bits >> sign_shift) & highest))
-        elif is_unsigned:
-            key = number(number(value) ^ lowest)
-        else:
-            key = number(value)
-        ordered = key if largest else number(~key)
-        return highest if value != value else ordered, number(rank)
+            return same_size(value).view(number), number(rank)
+        return number(value), number(rank)
+
+    @helper
+    def beats(one: Any, other: Any) -> bool:
+        return (not (one <= other if largest else one >= other)) & (other == other)
 
     @helper
     def merge(left: Any, right: Any) -> Any:
-        return left if (left[0] > right[0]) | ((left[0] == right[0]) & (left[1] < right[1])) else right
+        one, other = value_of(left[0]), value_of(right[0])
+        return left if beats(one, other) | ((left[1] < right[1]) & (not beats(other, one))) else right
 
-    return Monoid((lowest, highest), lift, merge, True)
+    worst = extremes(np.dtype(same_size))[0 if largest else 1].view(number)
+    return Monoid((worst, extremes(np.dtype(number))[1]), lift, merge, True)
 
 
 def _integer_sum(reduction: Reduction) -> Monoid:

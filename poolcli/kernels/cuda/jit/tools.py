@@ -20,7 +20,7 @@ class Context(NamedTuple):
     trouble: Any
     numbers: Any
     own_numbers: Any
-    slab_ranks: Any
+    constants: Any
     slots: Any
     """The thread's own array, for sorting."""
     weights: Any
@@ -43,6 +43,12 @@ class Job(NamedTuple):
     trouble: str = "int64"
     slots: int = 1
     slot_type: str = "int32"
+
+
+@helper
+def pass_by(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
+    """The visit of a job that has no window."""
+    return state
 
 
 def scalar(dtype: str | np.dtype) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from poolcli.kernels.cuda.jit.machine import either, from_half, helper, product, rounded, to_half
-from poolcli.kernels.cuda.jit.tools import Helper, Job, scalar
+from poolcli.kernels.cuda.jit.tools import Helper, Job, pass_by, scalar
 from poolcli.kernels.cuda.specs import ConvertJob, FillJob
 from poolcli.kernels.specs import Reader, storage_type
 from poolcli.model.conversion import integer_range
@@ -112,11 +112,6 @@ def _converting(values: np.dtype, result: str) -> Helper:
     return from_integer
 
 
-@helper
-def _pass_by(state: Any, context: Any, at: int, beside: int, inside: bool, weight: float) -> Any:
-    return state
-
-
 def convert_job(job: ConvertJob) -> Job:
     reader, to_complex = Reader(job.dtype), job.to_complex
     read, convert = reading(reader), _converting(reader.value_type, job.result)
@@ -136,7 +131,7 @@ def convert_job(job: ConvertJob) -> Job:
             # Zero fits every type, so the value is its own flag. Any thread's value will do.
             context.trouble[unfit_slot] = context.source[spot.source]
 
-    return Job(begin, _pass_by, finish, job.dtype, job.result, trouble=job.dtype)
+    return Job(begin, pass_by, finish, job.dtype, job.result, trouble=job.dtype)
 
 
 def fill_job(job: FillJob) -> Job:
@@ -150,4 +145,4 @@ def fill_job(job: FillJob) -> Job:
     def finish(state: Any, context: Any, spot: Any) -> None:
         context.target[spot.target] = state
 
-    return Job(begin, _pass_by, finish, job.dtype, job.dtype)
+    return Job(begin, pass_by, finish, job.dtype, job.dtype)
