@@ -22,8 +22,6 @@ from poolcli.formats.tiff.storage import (
 )
 from poolcli.model.volume import Region, Volume
 
-__all__ = ["Coded", "SegmentFile", "Storage", "create_sink", "create_verbatim"]
-
 _DISK_PAGE_BYTES = 4096
 _RANGE_BYTES = 256
 """What display ranges add to the first directory, besides two numbers for each channel."""

@@ -114,7 +114,8 @@ def omero_for(volume: Volume, old: Json) -> tuple[Json, set[str]]:
                 float(shown[0]), float(shown[1]), as_object(settings.get("window")), volume.dtype
             )
         channels.append(channel)
-    rendering = _rendering(volume, old) if old else {"model": "color" if count > 1 else "greyscale"}
+    is_grey = [channel["color"] for channel in channels] == ["FFFFFF"]  # That model hides any colour.
+    rendering = _rendering(volume, old) if old else {"model": "greyscale" if is_grey else "color"}
     omero = {key: value for key, value in old.items() if key not in ("version", _MEASURED)}
     omero |= {_MEASURED: []} if is_made_up else {}
     kept = {Fact.CHANNEL_NAMES, Fact.CHANNEL_COLOURS, Fact.DISPLAY_RANGE, *_omero_settings(old)}
