@@ -22,6 +22,7 @@ SECTIONS = {
     "regions": "commands",
     "files": "commands",
     "zarr": "commands",
+    "slides": "slides",
     "labels": "commands",
     "batches": "commands",
     "startup": "startup",

@@ -90,5 +90,15 @@ def ngff_zarr(source, target, method, codec):
     ngff_zarr.to_ngff_zarr(target, levels, version="0.5", compressors=[json.loads(codec)])
 
 
+def libvips_pyramid(source, target):
+    import pyvips
+
+    image = pyvips.Image.tiffload(source, access="sequential")
+    tiles = {"tile": True, "tile_width": 256, "tile_height": 256}
+    image.tiffsave(
+        target, pyramid=True, subifd=True, compression="deflate", level=1, predictor="none", **tiles
+    )
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
