@@ -18,6 +18,7 @@ from poolcli.formats.tiff import pyramid
 from poolcli.formats.tiff.descriptions import OME_TYPES
 from tests.command import invoke, report
 from tests.formats.harness import describe, read, regions
+from tests.run.loopback import Loopback
 
 RNG = np.random.default_rng(13)
 STACK = RNG.integers(0, 60000, (2, 3, 2, 70, 90), "u2")
@@ -189,6 +190,18 @@ def test_means_do_not_depend_on_memory_or_threads():
         options = ["--levels", 4, "--chunks", "16,16", "--memory", memory, "--threads", threads, "--force"]
         invoke("pyramid", *options, "in.ome.tif", "out.ome.tif")
         assert_levels("out.ome.tif", expected)
+
+
+@pytest.mark.slow
+def test_a_cluster_gives_the_same_levels(tmp_path_factory):
+    save_stack()
+    with Loopback(tmp_path_factory.mktemp("dask")) as loopback:
+        address = loopback.staff(2).address
+        for method in ("avg", "median"):
+            command = f"pyramid --method {method} --levels 3 --chunks 32,32 --memory 100K -f".split()
+            invoke(*command, "in.ome.tif", "here.ome.tif")
+            invoke(*command, "--scheduler", address, "in.ome.tif", "there.ome.tif")
+            assert_levels("there.ome.tif", [tifffile.imread("here.ome.tif", level=at) for at in range(3)])
 
 
 @pytest.mark.parametrize("factor", [["4"], ["1,4,4"], ["y=4,x=4"]])
