@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 from collections.abc import Iterator
 
@@ -13,9 +14,22 @@ interrupted = threading.Event()
 is_command = threading.Event()
 """Set if the process is the command's own, and not that of a caller in Python."""
 
+_LOGIN = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:]*:(?!\d+/)\S*)@")
+_QUERY = re.compile(r"""(://[^?\n]*)\?\S*?(?=[:.,'")]*(?:\s|$))""")
+
+
+def without_secrets(text: str) -> str:
+    """The text, less the password and the query of any address in it."""
+    if "://" not in text:
+        return text
+    return _LOGIN.sub("", _QUERY.sub(r"\1", text))
+
 
 class PoolError(Exception):
     """The base of all poolcli errors."""
+
+    def __init__(self, *texts: str) -> None:
+        super().__init__(*map(without_secrets, texts))
 
 
 class UsageError(PoolError, ValueError):
@@ -45,10 +59,10 @@ class SchedulerError(ResourceError):
 class FileError(PoolError):
     """A file cannot be used. The message starts with its name."""
 
-    def __init__(self, path: str | os.PathLike[str], problem: str) -> None:
-        super().__init__(os.fspath(path), problem)
-        self.path = os.fspath(path)
-        self.problem = problem
+    def __init__(self, path: object, problem: str) -> None:
+        super().__init__(os.fspath(path) if isinstance(path, os.PathLike) else str(path), problem)
+        self.path: str = self.args[0]
+        self.problem: str = self.args[1]
 
     def __str__(self) -> str:
         return f"{self.path}: {self.problem}"
@@ -60,6 +74,10 @@ class InputError(FileError):
 
 class OutputError(FileError):
     """An output cannot be written, or must not be replaced."""
+
+
+class RemoteError(FileError):
+    """A request to a server failed. `reading` and `writing` tell whether it was for an input or an output."""
 
 
 class PoolWarning(UserWarning):
@@ -78,12 +96,12 @@ def one_line(text: str) -> str:
     return " ".join(text.split())[:300]
 
 
-def damaged(path: str | os.PathLike[str], cause: str) -> InputError:
+def damaged(path: object, cause: str) -> InputError:
     return InputError(path, f"it is damaged or unsupported ({cause}). Copy or export it again.")
 
 
 @contextlib.contextmanager
-def damaged_on(path: str | os.PathLike[str], *kinds: type[Exception]) -> Iterator[None]:
+def damaged_on(path: object, *kinds: type[Exception]) -> Iterator[None]:
     """Round a library's call: the errors by which it rejects a file. Any other error is a bug of ours."""
     try:
         yield
@@ -94,10 +112,12 @@ def damaged_on(path: str | os.PathLike[str], *kinds: type[Exception]) -> Iterato
 
 
 @contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Turn the system's refusal to read into an InputError."""
     try:
         yield
+    except RemoteError as error:
+        raise InputError(error.path, error.problem) from None
     except OSError as error:
         if not error.errno:
             raise
@@ -105,10 +125,12 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(path: str | os.PathLike[str]) -> Iterator[None]:
+def writing(path: object) -> Iterator[None]:
     """Turn a failed write into an OutputError that names the output, not its temporary file."""
     try:
         yield
+    except RemoteError as error:
+        raise OutputError(path, error.problem) from None
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else one_line(str(error))
         raise OutputError(

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from poolcli.errors import ArgumentError, UsageError
+from poolcli.errors import ArgumentError, UsageError, without_secrets
 from poolcli.model import arguments
 from poolcli.model.arguments import Length, PerAxis, Span
 from poolcli.model.methods import FRACTIONS, METHODS, Method
@@ -489,7 +489,7 @@ class Options:
         """All that shapes the output and is not at its default, as text by flag."""
         values = {name: getattr(self, name) for name, option in TABLE.items() if option.shapes_output}
         return {"--method": self.method.name if self.method else ""} | {
-            flag_of(name): "on" if value is True else str(value)
+            flag_of(name): "on" if value is True else without_secrets(str(value))
             for name, value in values.items()
             if value is not None and str(value) != str(getattr(Options, name))
         }

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from poolcli.errors import PoolError, one_line
+from poolcli.errors import PoolError, one_line, without_secrets
 from poolcli.formats import registry
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import SPATIAL, Volume
@@ -58,7 +58,7 @@ class Report(dict[str, Any]):
 def describe_volume(
     volume: Volume | None, path: object = None, format_name: str | None = None
 ) -> dict[str, Any]:
-    known = {"path": None if path is None else str(path), "format": format_name}
+    known = {"path": None if path is None else without_secrets(str(path)), "format": format_name}
     if volume is None:
         return known | dict.fromkeys(
             ("shape", "dtype", "axes", "axes_assumed", "voxel_size", "unit", "bytes")
@@ -102,9 +102,10 @@ def failure_report(options: Options, source: str | None, output: str | None, err
 def failure_message(source: str | None, error: Exception) -> str:
     if isinstance(error, PoolError):
         return str(error)
+    source = source and without_secrets(source)
     if isinstance(error, MemoryError):
         return f"{source}: the machine ran out of memory. Give a smaller --memory."
-    cause = one_line(f"{type(error).__name__}: {error}")
+    cause = one_line(without_secrets(f"{type(error).__name__}: {error}"))
     return f"{source}: internal error ({cause}). This is a bug in poolcli. Please report what --debug prints."
 
 

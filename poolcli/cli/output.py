@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from poolcli.errors import without_secrets
 from poolcli.model.units import format_bytes
 from poolcli.report import Report, describe_volume
 from poolcli.storage.local import is_closed_pipe
@@ -20,9 +21,16 @@ Rows = Sequence[Sequence[str]]
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
+class _LogFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_secrets(super().format(record))
+
+
 def start_logging(verbose: bool) -> None:
     if verbose:
-        logging.basicConfig(format="%(name)s: %(message)s")
+        handler = logging.StreamHandler()
+        handler.setFormatter(_LogFormatter("%(name)s: %(message)s"))
+        logging.basicConfig(handlers=[handler])
         logging.getLogger("poolcli").setLevel(logging.INFO)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -16,8 +17,12 @@ import numpy as np
 
 from poolcli.model.access import Access
 from poolcli.model.volume import Region, Shape, Volume
+from poolcli.storage.remote import AnyPath
 
 MAX_METADATA_BYTES = 256 * 2**20
+
+codec_threads: ContextVar[int | None] = ContextVar("codec_threads", default=None)
+"""The most threads that a library may code with, for all the files that are opened under this setting."""
 
 
 class ArrayEntry(NamedTuple):
@@ -33,7 +38,7 @@ class Source(ABC):
 
     volume: Volume
     access: Access = Access()
-    files: tuple[Path, ...] = ()
+    files: tuple[AnyPath, ...] = ()
     """Every file or folder that voxels or metadata come from, with links unresolved, as the input names it.
 
     None is ever overwritten, and a file outside the input's folder is refused without --follow-links.
@@ -47,7 +52,7 @@ class Source(ABC):
     warnings: tuple[str, ...] = ()
     """Doubts about how the file was read. Metadata that was seen and not used goes in `Volume.entries`."""
 
-    def watched_files(self, region: Region = ()) -> Iterator[Path | str]:
+    def watched_files(self, region: Region = ()) -> Iterator[AnyPath | str]:
         """Each file whose change would change what is read: of the region, if one is given."""
         return (path for path in self.files if not path.is_dir())
 
@@ -76,7 +81,7 @@ class Source(ABC):
 class Target:
     """What is asked of an output."""
 
-    path: Path
+    path: AnyPath
     suffix: str
     """The format's suffix in lower case, such as `.nii.gz`; `/` for a folder of slices."""
     name: str | None = None
@@ -150,13 +155,13 @@ class FormatModule(Protocol):
     One that changes the name which is asked for an array has `stored_name(name) -> str`.
     """
 
-    def open_source(self, path: Path, pick: str | None) -> Source:
+    def open_source(self, path: AnyPath, pick: str | None) -> Source:
         """Open `path`, or raise InputError. `pick` is the dataset or series that the user named."""
 
     def plan_output(self, volume: Volume, target: Target) -> Layout:
         """Decide how to hold `volume`, which has axis letters, or raise OutputError. It touches no file."""
 
-    def create_sink(self, layout: Layout, path: Path) -> Sink:
+    def create_sink(self, layout: Layout, path: AnyPath) -> Sink:
         """Start the output at `path`: the final name, but in a private folder that it may fill."""
 
 
@@ -177,7 +182,7 @@ class PyramidModule(FormatModule, Protocol):
     def plan_levels(self, volumes: Sequence[Volume], target: Target, method: str) -> list[Layout]:
         """Like `plan_output`, for each level of a pyramid, finest first."""
 
-    def open_level(self, layout: Layout, path: Path) -> Source:
+    def open_level(self, layout: Layout, path: AnyPath) -> Source:
         """Read a finished level back, whether or not the later ones are."""
 
 
@@ -187,8 +192,8 @@ class StoreModule(PyramidModule, Protocol):
     def plan_scratch(self, volume: Volume, chunks: Shape, name: str) -> Layout:
         """A bare array, which is written and read like a level."""
 
-    def join_sink(self, layout: Layout, path: Path) -> Sink:
+    def join_sink(self, layout: Layout, path: AnyPath) -> Sink:
         """A further writer to what `create_sink` made."""
 
-    def stored_bytes(self, layout: Layout, path: Path, region: Region) -> int:
+    def stored_bytes(self, layout: Layout, path: AnyPath, region: Region) -> int:
         """The size of the chunks that hold `region`, by which a resumed run tells that some are gone."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
 
 from poolcli.errors import InputError
 from poolcli.formats.base import ArrayEntry
+from poolcli.storage.remote import AnyPath
 
 _MOST_LISTED = 12
 
@@ -16,7 +16,7 @@ class SeveralArrays(InputError):
     """The user has to pick one."""
 
 
-def sole_array(path: Path, candidates: Sequence[ArrayEntry], option: str = "--dataset") -> ArrayEntry:
+def sole_array(path: AnyPath, candidates: Sequence[ArrayEntry], option: str = "--dataset") -> ArrayEntry:
     """The only candidate with the most axes."""
     if not candidates:
         raise InputError(path, "it holds no numeric array. Save the volume as one.")
@@ -27,11 +27,13 @@ def sole_array(path: Path, candidates: Sequence[ArrayEntry], option: str = "--da
     return best[0]
 
 
-def several_arrays(path: Path, held: Sequence[ArrayEntry], option: str) -> SeveralArrays:
+def several_arrays(path: AnyPath, held: Sequence[ArrayEntry], option: str) -> SeveralArrays:
     return SeveralArrays(path, f"it holds {len(held)} arrays: {_listing(held)}. {_advice(held, option)}")
 
 
-def no_such_array(path: Path, pick: str, held: Sequence[ArrayEntry], option: str = "--dataset") -> InputError:
+def no_such_array(
+    path: AnyPath, pick: str, held: Sequence[ArrayEntry], option: str = "--dataset"
+) -> InputError:
     advice = f"It holds {_listing(held)}. {_advice(held, option)}" if held else f"Leave {option} out."
     return InputError(path, f"it has no array {pick!r}. {advice}")
 

@@ -13,13 +13,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from poolcli.errors import InputError, ResourceError, UsageError, is_command, missing_extra, reading
+from poolcli.errors import (
+    InputError,
+    ResourceError,
+    UsageError,
+    is_command,
+    missing_extra,
+    reading,
+    without_secrets,
+)
 from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StackModule, StoreModule
 from poolcli.formats.fitting import RGB
 from poolcli.formats.slices import is_numbered_stack
 from poolcli.formats.streams import open_content
 from poolcli.model.metadata import Entry
 from poolcli.storage.location import Location, lies_within
+from poolcli.storage.remote import AnyPath, Url, is_url
 
 FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -236,6 +245,8 @@ _UNREAD = (
 """Formats that are refused by name: each with an offset, the bytes there, and a tool that converts it."""
 PYRAMID_SUFFIX = ".ome.zarr"
 _BY_SUFFIX = {suffix: entry for entry in FORMATS for suffix in entry.suffixes}
+REMOTE = _BY_SUFFIX[PYRAMID_SUFFIX]
+"""The one format that is read from servers, and written to buckets."""
 _ENDING = re.compile(rf"({'|'.join(map(re.escape, _BY_SUFFIX))})\Z")
 
 
@@ -250,10 +261,12 @@ def stem_of(name: str) -> str:
     return name[: len(name) - len(known_suffix(name))]
 
 
-def split_name(path: Path) -> tuple[str, str]:
+def split_name(path: AnyPath) -> tuple[str, str]:
     """A file's or folder's stem, and the suffix that gives another its format, or one that can be written."""
     if suffix := known_suffix(path.name):
         return path.name[: -len(suffix)], _BY_SUFFIX[suffix].written_as or path.name[-len(suffix) :]
+    if isinstance(path, Url):
+        return path.name, REMOTE.suffixes[0]
     is_folder = os.path.isdir(path)
     try:
         with reading(path):
@@ -267,6 +280,8 @@ def split_name(path: Path) -> tuple[str, str]:
 
 def locate(spelled: str, pick: str | None = None) -> Location:
     """Split `file.h5:/group/name` into path and dataset. A file that really has such a name wins."""
+    if is_url(spelled):
+        return _locate_remote(spelled, pick)
     colons = (at for at in range(len(os.path.splitdrive(spelled)[0]), len(spelled)) if spelled[at] == ":")
     for at in () if os.path.lexists(spelled) else colons:
         entry, inline = _BY_SUFFIX.get(known_suffix(spelled[:at])), spelled[at + 1 :]
@@ -275,6 +290,20 @@ def locate(spelled: str, pick: str | None = None) -> Location:
                 raise UsageError(f"{spelled} names its array already, so leave out --dataset and --series.")
             return Location(spelled, Path(spelled[:at]), inline or pick)
     return Location(spelled, Path(spelled), pick)
+
+
+def _locate_remote(spelled: str, pick: str | None) -> Location:
+    """The array's name comes before any query."""
+    _ = REMOTE.module  # Its library makes the requests too, so say now if that is missing.
+    address, mark, query = spelled.partition("?")
+    for colon in re.finditer(":", address):
+        if known_suffix(address[: colon.start()]) in REMOTE.suffixes:
+            address, inline = address[: colon.start()], address[colon.end() :]
+            if inline and pick:
+                raise UsageError(f"{spelled} names its array already, so leave out --dataset and --series.")
+            pick = inline or pick
+            break
+    return Location(without_secrets(spelled), Url.parse(address + mark + query), pick)
 
 
 def output_format(spelled: str) -> tuple[Format, str]:
@@ -293,10 +322,10 @@ def output_format(spelled: str) -> tuple[Format, str]:
     return entry, suffix
 
 
-def last_file(path: Path) -> Path:
+def last_file(path: AnyPath) -> AnyPath:
     """The file whose presence shows that a volume is whole: its header, if `path` names bare voxels."""
     entry = _BY_SUFFIX.get(suffix := known_suffix(path.name))
-    if not (entry and entry.pair and entry.pair[0] in suffix):
+    if isinstance(path, Url) or not (entry and entry.pair and entry.pair[0] in suffix):
         return path
     voxels, header = entry.pair
     ending = re.sub(
@@ -308,13 +337,13 @@ def last_file(path: Path) -> Path:
     return path.with_name(path.name[: -len(suffix)] + ending)
 
 
-def could_be_slice(path: Path) -> bool:
+def could_be_slice(path: AnyPath) -> bool:
     """Whether a file of this name would be read as a slice of its folder."""
-    entry = _format_of_slices(path.parent, _file_names(path.parent))
+    entry = _format_of_slices(Path(path).parent, _file_names(Path(path).parent))
     return bool(entry and not entry.self_placing and entry.claims(path.name))
 
 
-def is_named_as_labels(path: Path) -> bool:
+def is_named_as_labels(path: AnyPath) -> bool:
     return split_name(path)[0].endswith(_BIDS_LABEL_ENDINGS)
 
 
@@ -333,8 +362,10 @@ def missing(path: Path) -> InputError:
     return InputError(path, "no such file. Check the path.")
 
 
-def input_format(path: Path) -> Format:
+def input_format(path: AnyPath) -> Format:
     """The format of an input: the one its suffix names, unless the content is plainly another."""
+    if isinstance(path, Url):
+        return REMOTE
     named = _BY_SUFFIX.get(known_suffix(path.name))
     if path.is_dir():
         return _format_of_folder(path, named)
@@ -445,7 +476,9 @@ def _unknown(path: Path, start: bytes) -> InputError:
     return InputError(path, f"its format is not one of {names}. Convert it first.")
 
 
-def open_input(path: Path, pick: str | None = None, *, follow_links: bool = False) -> tuple[Format, Source]:
+def open_input(
+    path: AnyPath, pick: str | None = None, *, follow_links: bool = False
+) -> tuple[Format, Source]:
     with reading(path):
         entry = input_format(path)
         if pick is not None and entry.picked_by is None:
@@ -467,15 +500,17 @@ def open_input(path: Path, pick: str | None = None, *, follow_links: bool = Fals
     return entry, source
 
 
-def _stray_file(path: Path, source: Source) -> str | None:
+def _stray_file(path: AnyPath, source: Source) -> str | None:
+    if isinstance(path, Url):
+        return None
     folder = Path(os.path.abspath(path)).parent
     for file in {file.parent: file for file in source.files if not file.is_dir()}.values():
-        if not lies_within(file, folder):
+        if not lies_within(Path(file), folder):
             return f"it draws on {file}, outside its own folder. If you trust it, give --follow-links."
     return None
 
 
-def list_arrays(path: Path) -> list[ArrayEntry]:
+def list_arrays(path: AnyPath) -> list[ArrayEntry]:
     """The datasets or series in a file; empty for a format that holds one array."""
     with reading(path):
         lister = getattr(input_format(path).module, "list_arrays", None)

@@ -30,3 +30,5 @@ class Access:
     """Memory that it needs in proportion to its block, as a multiple of the block's bytes."""
     held_bytes: int = 0
     """Memory held for as long as the file is open, if that grows with the volume."""
+    is_remote: bool = False
+    """Each call waits for a server, so more of them should be under way than there are threads."""

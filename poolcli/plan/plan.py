@@ -24,6 +24,7 @@ from poolcli.plan.blocks import BlockPlanner, Budget, Schedule
 from poolcli.plan.grids import AxisGrid
 from poolcli.plan.ports import Port
 from poolcli.storage.location import Location
+from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.transaction import Workspace
 
 _BEST_RATIO = 20
@@ -41,7 +42,7 @@ class Input:
     compression: str | None = None
     warnings: tuple[str, ...] = ()
     read_otherwise_in_version_1: bool = False
-    absolute: Path = Path()
+    absolute: AnyPath = Path()
     region: Region | None = None
     """If `volume` is only a part of what the file holds."""
 
@@ -57,7 +58,7 @@ class Input:
         return cls(source.volume, location, entry, *seen, location.path.absolute())
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         return self.location.path if self.location else Path()
 
     def open(self, workspace: Workspace | None = None) -> Source:
@@ -90,6 +91,13 @@ class Destination(NamedTuple):
     @classmethod
     def split(cls, spelled: str) -> Destination:
         location = registry.locate(spelled)
+        if isinstance(url := location.path, Url):
+            suffix = registry.known_suffix(url.name)
+            if not (url.server.is_bucket and suffix in registry.REMOTE.suffixes):
+                raise UsageError(
+                    f"{spelled}: a remote output must be named like s3://BUCKET/NAME{registry.PYRAMID_SUFFIX}."
+                )
+            return cls(location, registry.REMOTE, suffix)
         name = str(location.path) if location.pick else spelled.rstrip(":")
         return cls(location, *registry.output_format(name))
 
@@ -112,7 +120,7 @@ class Destination(NamedTuple):
         return destination
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         return self.location.path
 
 
@@ -120,7 +128,7 @@ class Destination(NamedTuple):
 class Output:
     """The output, or one level of it, in a transaction's folder. Only a shared one is joined."""
 
-    path: Path
+    path: AnyPath
     format: registry.Format
     layout: Layout
     is_scratch: bool = False
@@ -134,7 +142,7 @@ class Output:
     def is_shared(self) -> bool:
         return self.format.shares_writing
 
-    def pending(self, workspace: Workspace) -> Path:
+    def pending(self, workspace: Workspace) -> AnyPath:
         return workspace.shared if self.is_scratch else workspace.pending
 
     def open(self, workspace: Workspace) -> Source:
@@ -155,7 +163,7 @@ class Output:
 class Spool:
     """A raw temporary file in a transaction's folder."""
 
-    path: Path
+    path: AnyPath
     """The output that it serves, for messages."""
     name: str
     volume: Volume
@@ -235,7 +243,7 @@ class Stage:
         return self.level is not None and not any(port.access.ordered for port in self.source_ports)
 
     @property
-    def path(self) -> Path:
+    def path(self) -> AnyPath:
         """The output that it serves, for messages."""
         return self.sinks[0].path
 

@@ -21,10 +21,11 @@ from typing import Any
 from poolcli._version import __version__
 from poolcli.errors import PoolError, ResourceError, SchedulerError, missing_extra, one_line
 from poolcli.plan.blocks import Budget
-from poolcli.plan.plan import Input, Stage
+from poolcli.plan.plan import Input, Spool, Stage
 from poolcli.run import worker
 from poolcli.run.blocks import Buffers, Claim, Made
 from poolcli.run.threads import check_interrupt
+from poolcli.storage.remote import Url
 from poolcli.storage.transaction import Workspace
 
 log = logging.getLogger(__name__)
@@ -126,17 +127,24 @@ class Cluster:
         remote = [stage for stage in stages if stage.suits_cluster]
         ends = [end for stage in remote for end in stage.sources]
         ends += [sink for stage in remote for sink in stage.sinks if sink.is_shared]
-        paths = [end.absolute if isinstance(end, Input) else folder for end in ends]
-        expected = {str(path): worker.signature(str(path)) for path in paths}
+        work = workspace.shared.parent if isinstance(workspace.shared, Url) else folder
+        paths = {
+            end.absolute if isinstance(end, Input) else folder if isinstance(end, Spool) else work
+            for end in ends
+        }
+        expected = [(path, worker.signature(path)) for path in paths]
         with self.reporting():
             answers = self.client.run(worker.first_unseen, expected, on_error="ignore")
         for name, unseen in answers.items():
             if unseen:
-                shown = folder.parent if unseen == str(folder) else unseen
-                raise self.error(
-                    f"worker {name} does not see {shown} as this machine does. "
-                    "Use a file system that all workers share."
-                )
+                shown = unseen.parent if unseen in (folder, work) else unseen
+                if isinstance(unseen, Url):
+                    advice = "Give every worker the credentials for it, and a way to its server."
+                elif unseen == folder != work:
+                    advice = "Set TMPDIR to a folder that all workers share."
+                else:
+                    advice = "Use a file system that all workers share."
+                raise self.error(f"worker {name} does not see {shown} as this machine does. {advice}")
 
     def supplier(
         self, stage: Stage, workspace: Workspace, numbers: Iterator[int], budget: Budget

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from poolcli.errors import OutputError, PoolError, writing
 from poolcli.formats import registry
 from poolcli.model.units import format_bytes
 from poolcli.options import Options
-from poolcli.plan.plan import Destination, Output, Plan
+from poolcli.plan.plan import Destination, Output, Plan, Spool
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import read_saved, refuse_saved_work
 from poolcli.run.overwrites import refuse_inputs
 from poolcli.storage import disk
 from poolcli.storage.location import is_empty_folder
-from poolcli.storage.transaction import Transaction, sweep
+from poolcli.storage.remote import AnyPath, Url
+from poolcli.storage.transaction import sweep
+from poolcli.storage.upload import AnyTransaction, RemoteTransaction, is_begun, is_whole
 
 
 class OutputExists(OutputError):
@@ -29,6 +31,8 @@ def is_done(destination: Destination, sources: Sequence[str], options: Options) 
     if "\0" in str(last):
         raise OutputError(last, "a file name cannot hold a NUL character. Choose another.")
     inputs = [registry.locate(spelled).path for spelled in sources]
+    if isinstance(last, Url):
+        return _is_uploaded(last, inputs, options)
     refuse_inputs({destination.path, last}, {*inputs, *map(registry.last_file, inputs)})
     if not options.explain:
         sweep(last)
@@ -43,6 +47,30 @@ def is_done(destination: Destination, sources: Sequence[str], options: Options) 
     return exists
 
 
+def _is_uploaded(output: Url, inputs: Sequence[AnyPath], options: Options) -> bool:
+    markers = registry.REMOTE.markers
+    with writing(output):
+        _refuse_remote_inputs(output, inputs)
+        if not options.explain:
+            RemoteTransaction(output, markers, memory=options.memory).sweep()
+        return options.skip_existing and is_whole(output, markers)
+
+
+def _refuse_remote_inputs(output: Url, inputs: Iterable[AnyPath]) -> None:
+    for given in inputs:
+        source = given.in_bucket() if isinstance(given, Url) else None
+        if source is None or not (source.is_relative_to(output) or output.is_relative_to(source)):
+            continue
+        # Another server may merely have the same names.
+        if source is given or is_whole(source, registry.REMOTE.markers):
+            relation = (
+                "is" if source == output else "holds" if source.is_relative_to(output) else "lies inside"
+            )
+            raise OutputError(
+                output, f"it {relation} the input {given}, which is never overwritten. Choose another name."
+            )
+
+
 def _holds(destination: Destination, name: str) -> bool:
     stored_name = getattr(destination.format.module, "stored_name", str)
     held = {entry.name.strip("/") for entry in registry.list_arrays(destination.path)}
@@ -53,7 +81,8 @@ def check(plan: Plan, opened: Sequence[OpenInput]) -> None:
     """Raise unless the run may begin."""
     output, options = plan.outputs[-1], plan.options
     inputs = _refuse_open_inputs(output, opened)
-    if not (os.path.isdir(output.path.parent) or options.out_dir):  # A batch makes its folders.
+    # A batch makes its folders, and a bucket needs none.
+    if not (os.path.isdir(output.path.parent) or options.out_dir or isinstance(output.path, Url)):
         raise OutputError(output.path, f"the folder {output.path.parent} does not exist. Create it first.")
     _check_vacant(output, options)
     if options.preview:
@@ -67,7 +96,21 @@ def check_again(plan: Plan, opened: Sequence[OpenInput]) -> bool:
     return _check_vacant(plan.outputs[-1], plan.options)
 
 
-def commit(transaction: Transaction, plan: Plan, replaces: bool) -> None:
+def while_held(
+    transaction: AnyTransaction, progress: Callable[[float, int], None]
+) -> Callable[[float, int], None]:
+    """`progress`, which also stops a run whose remote output another run has taken over."""
+    if not isinstance(transaction, RemoteTransaction):
+        return progress
+
+    def checked(share: float, size: int) -> None:
+        transaction.check_held()
+        progress(share, size)
+
+    return checked
+
+
+def commit(transaction: AnyTransaction, plan: Plan, replaces: bool) -> None:
     path = plan.outputs[-1].path
     with writing(path):
         try:
@@ -89,17 +132,21 @@ def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | Non
     return None
 
 
-def _refuse_open_inputs(output: Output, opened: Sequence[OpenInput]) -> list[Path]:
+def _refuse_open_inputs(output: Output, opened: Sequence[OpenInput]) -> list[AnyPath]:
     inputs = [path for each in opened for path in each.files]
-    refuse_inputs(_paths(output), inputs)
+    if isinstance(output.path, Url):
+        with writing(output.path):
+            _refuse_remote_inputs(output.path, inputs)
+    else:
+        refuse_inputs(_paths(output), inputs)
     return inputs
 
 
-def _paths(output: Output) -> list[Path]:
+def _paths(output: Output) -> list[AnyPath]:
     return [output.path.parent / name for name in output.layout.files]
 
 
-def _check_preview(path: Path, inputs: Iterable[Path], options: Options) -> None:
+def _check_preview(path: Path, inputs: Iterable[AnyPath], options: Options) -> None:
     refuse_inputs([path], inputs)
     if not os.path.isdir(path.parent) or os.path.isdir(path):
         raise OutputError(path, "it is a folder, or its folder does not exist. Choose another --preview.")
@@ -118,12 +165,12 @@ def _check_vacant(output: Output, options: Options) -> bool:
     with writing(output.path):
         if output.is_shared and not options.resume:
             refuse_saved_work(output.path)
-        taken = [path for path in _paths(output) if os.path.lexists(path)]
+        taken = _taken(output)
         if not taken or (output.format.is_folder and is_empty_folder(taken[0])):
             return False
         can_skip = not (options.force or options.skip_existing) and taken[-1] == _paths(output)[-1]
         # First, so that --force is suggested only where it would work.
-        for path in filter(Path.exists, taken):
+        for path in (each for each in taken if isinstance(each, Url) or each.exists()):
             try:
                 _check_replaceable(path, output)
             except OutputError as error:
@@ -136,7 +183,17 @@ def _check_vacant(output: Output, options: Options) -> bool:
     return True
 
 
-def _check_replaceable(path: Path, output: Output) -> None:
+def _taken(output: Output) -> list[AnyPath]:
+    """The output's names that exist."""
+    if not isinstance(output.path, Url):
+        return [path for path in _paths(output) if os.path.lexists(path)]
+    store = output.path.afresh()
+    if not is_whole(store, output.format.markers) and is_begun(store):
+        return []
+    return [store] if any(store.iterdir()) else []
+
+
+def _check_replaceable(path: AnyPath, output: Output) -> None:
     if check_content := getattr(output.format.module, "check_replaceable", None):
         check_content(path, output.layout)
     elif output.format.is_folder or not path.is_file():
@@ -147,9 +204,27 @@ def _check_replaceable(path: Path, output: Output) -> None:
         )
 
 
+def local_folder(output: AnyPath) -> Path:
+    """Where a run's own files go on this machine."""
+    if not isinstance(output, Url):
+        return output.parent
+    import tempfile
+
+    return Path(tempfile.gettempdir())
+
+
 def check_room(plan: Plan) -> None:
     path, needed = plan.outputs[-1].path, plan.disk_bytes
-    if needed > (free := disk.free_bytes(path.parent)):
+    free = disk.free_bytes(folder := local_folder(path))
+    if isinstance(path, Url):
+        sinks = [sink for stage in plan.stages for sink in stage.sinks]
+        if (needed := sum(sink.volume.nbytes for sink in sinks if isinstance(sink, Spool))) > free:
+            raise OutputError(
+                path,
+                f"it needs {format_bytes(needed)} of temporary files, and {folder} has {format_bytes(free)} free. "
+                "Set TMPDIR to a larger folder.",
+            )
+    elif needed > free:
         raise OutputError(
             path,
             f"it needs {format_bytes(needed)} of disk, and {format_bytes(free)} is free. "

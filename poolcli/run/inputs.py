@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Self
 
 from poolcli.errors import InputError, reading
@@ -15,6 +14,7 @@ from poolcli.model.volume import Region
 from poolcli.options import Options
 from poolcli.plan.plan import Input
 from poolcli.storage.location import Location, stamp
+from poolcli.storage.remote import AnyPath
 
 
 class OpenInput:
@@ -50,7 +50,7 @@ class OpenInput:
             raise InputError(error.path, problem) from None
 
     @property
-    def files(self) -> tuple[Path, ...]:
+    def files(self) -> tuple[AnyPath, ...]:
         return self.input.path, *self.source.files
 
     def _stamp(self) -> int:

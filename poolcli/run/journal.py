@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from poolcli.errors import OutputError, TooLittleMemory, writing
+from poolcli.errors import FileError, OutputError, TooLittleMemory, writing
 from poolcli.model.cascade import Cascade
 from poolcli.model.grid import chunk_batches
 from poolcli.model.operation import Operation
@@ -33,12 +33,14 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.labels import Census
 from poolcli.storage import disk
 from poolcli.storage.local import change_time
-from poolcli.storage.transaction import PENDING, Transaction, resumable_folder
+from poolcli.storage.remote import AnyPath
+from poolcli.storage.transaction import PENDING, resumable_folder
+from poolcli.storage.upload import AnyTransaction
 
 log = logging.getLogger(__name__)
 
 VERSION = 2
-_HEAD, _LOG = "journal.json", "journal.log"
+FILES = _HEAD, _LOG = "journal.json", "journal.log"
 _FLUSH_SECONDS = 30
 _LINE = re.compile(
     rb"(\d{1,20} (\d{1,20}( \d{1,20})?|end|again|(in|out) (many|[<>|][biufV]\d{1,2} ([0-9a-f]{2})++))"
@@ -92,8 +94,12 @@ class Saved:
         return replace(plan, stages=tuple(stages))
 
 
-def refuse_saved_work(output: Path) -> None:
-    if os.path.exists((folder := resumable_folder(output)) / _HEAD):
+def _has_head(folder: AnyPath) -> bool:
+    return os.path.exists(folder / _HEAD) if isinstance(folder, Path) else (folder / _HEAD).is_file()
+
+
+def refuse_saved_work(output: AnyPath) -> None:
+    if _has_head(folder := resumable_folder(output)):
         raise OutputError(
             output, f"an unfinished run has saved work for it. Give --resume to carry on, or remove {folder}."
         )
@@ -112,10 +118,11 @@ def read_saved(
             destination.path, f"{cause}, so it cannot be resumed. {remedy} {folder} to start again."
         )
 
-    if not os.path.exists(folder / _HEAD):
-        return None
     with writing(destination.path):
-        text, written_ns = (folder / _HEAD).read_bytes(), (folder / _HEAD).stat().st_mtime_ns
+        if not _has_head(folder):
+            return None
+        text = (folder / _HEAD).read_bytes()
+        written_ns = os.stat(folder / _HEAD).st_mtime_ns if isinstance(folder, Path) else 0
     try:
         head = json.loads(text)
         version = head["version"]
@@ -184,7 +191,7 @@ def _from_version_1(
         )
         # A chunk that was removed shows only in its folder's time.
         and all(
-            change_time(path, os.stat(path)) <= written_ns
+            change_time(os.fspath(path), os.stat(path)) <= written_ns
             for path in itertools.chain(
                 watched, (Path(each) for store in stores for each, _, _ in os.walk(store))
             )
@@ -279,7 +286,11 @@ class Journal:
 
 @contextlib.contextmanager
 def open_journal(
-    transaction: Transaction, plan: Plan, opened: Sequence[OpenInput], saved: Saved | None
+    transaction: AnyTransaction,
+    plan: Plan,
+    opened: Sequence[OpenInput],
+    saved: Saved | None,
+    kind: type[DiskJournal],
 ) -> Iterator[Journal]:
     if not plan.options.resume:
         yield Journal(plan.stages)
@@ -293,13 +304,13 @@ def open_journal(
         "planned_for": {name: getattr(plan.budget, name) for name in _BUDGET_LEAST},
     }
     with writing(plan.outputs[-1].path):
-        journal = DiskJournal(transaction, plan, head, saved)
+        journal = kind(transaction, plan, head, saved)
     try:
         yield journal
     except BaseException:
         # An empty journal would only refuse the corrected command.
         transaction.keeps_work = any(map(journal.done, range(len(plan.stages))))
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, FileError):
             journal.flush()
         raise
     finally:
@@ -310,7 +321,7 @@ class DiskJournal(Journal):
     """Begins a journal in the transaction's folder, or carries on the `saved` one."""
 
     def __init__(
-        self, transaction: Transaction, plan: Plan, head: dict[str, Any], saved: Saved | None
+        self, transaction: AnyTransaction, plan: Plan, head: dict[str, Any], saved: Saved | None
     ) -> None:
         super().__init__(plan.stages)
         self._folder, self._store, self._output = (

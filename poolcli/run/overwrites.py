@@ -10,15 +10,16 @@ from pathlib import Path
 from poolcli.errors import OutputError
 from poolcli.formats import registry
 from poolcli.storage.location import Identity, folders_above, identity
+from poolcli.storage.remote import AnyPath
 
 
 class InputGuard:
     """Knows the outputs by their identity, so that checking an input takes no longer if they are many."""
 
-    def __init__(self, outputs: Iterable[Path], remedy: str = "Choose another name.") -> None:
+    def __init__(self, outputs: Iterable[AnyPath], remedy: str = "Choose another name.") -> None:
         self._remedy = remedy
-        self._existing: dict[Identity, Path] = {}
-        self._by_folder: dict[Path, list[Path]] = {}
+        self._existing: dict[Identity, AnyPath] = {}
+        self._by_folder: dict[AnyPath, list[AnyPath]] = {}
         for output in outputs:
             self._by_folder.setdefault(output.parent, []).append(output)
             if found := identity(output):
@@ -26,14 +27,14 @@ class InputGuard:
         self._has_folders = any(map(os.path.isdir, self._existing.values()))
 
     @functools.cached_property
-    def _within(self) -> dict[Identity | None, list[Path]]:
+    def _within(self) -> dict[Identity | None, list[AnyPath]]:
         return {identity(folder): outputs for folder, outputs in self._by_folder.items()}
 
     @functools.cached_property
-    def _one_below(self) -> dict[Identity, Path]:
+    def _one_below(self) -> dict[Identity, AnyPath]:
         return {above: first for first, *_ in self._by_folder.values() for above in folders_above(first)}
 
-    def protect(self, source: Path, described: str = "") -> None:
+    def protect(self, source: AnyPath, described: str = "") -> None:
         """Raise if an output would replace or change the file or folder."""
         if (found := identity(source)) is None:
             return
@@ -49,11 +50,11 @@ class InputGuard:
         if output := next(filter(registry.could_be_slice, self._within.get(found, ())), None):
             relation = "is" if os.path.exists(output) else "would become"
             raise OutputError(output, f"it {relation} a slice of {described}. Write it to another folder.")
-        if registry.marked_format(source) and found in self._one_below:
+        if registry.marked_format(Path(source)) and found in self._one_below:
             raise OutputError(self._one_below[found], f"it lies inside {described}. Write it somewhere else.")
 
 
-def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+def refuse_inputs(outputs: Iterable[AnyPath], inputs: Iterable[AnyPath]) -> None:
     guard = InputGuard(outputs)
     for source in inputs:
         guard.protect(source)

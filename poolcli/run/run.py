@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from poolcli.errors import DataError, TooLittleMemory, UsageError
+from poolcli.errors import DataError, TooLittleMemory, UsageError, without_secrets
+from poolcli.formats.base import codec_threads
 from poolcli.model.volume import Volume
 from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
@@ -21,12 +22,15 @@ from poolcli.plan.planner import make_plan
 from poolcli.report import Report, bare_report, make_report
 from poolcli.run import guards, labels
 from poolcli.run.inputs import OpenInput
-from poolcli.run.journal import open_journal, read_saved
+from poolcli.run.journal import DiskJournal, open_journal, read_saved
+from poolcli.run.remote_journal import RemoteJournal
 from poolcli.run.sidecars import SidecarFiles, Sidecars
 from poolcli.run.stages import Progress, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
+from poolcli.storage.remote import Url
 from poolcli.storage.transaction import Transaction
+from poolcli.storage.upload import AnyTransaction, RemoteTransaction
 
 if TYPE_CHECKING:
     from poolcli.run.cluster import Cluster
@@ -51,6 +55,7 @@ def run(
     if destination and guards.is_done(destination, sources, options):
         return bare_report(options, sources[0], output, "skipped")
     budget = budget or make_budget(options)
+    codec_threads.set(budget.threads)
     with contextlib.ExitStack() as stack, _naming(" and ".join(sources)):
         opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
         inputs = [each.input for each in opened[: len(sources)]]
@@ -73,7 +78,9 @@ def run(
             guards.check(plan, opened)
             sidecars.check()
             with _cluster(options) as cluster, _transaction(plan, sidecars.names) as transaction:
-                with open_journal(transaction, plan, opened, saved) as journal:
+                kind = RemoteJournal if isinstance(transaction, RemoteTransaction) else DiskJournal
+                with open_journal(transaction, plan, opened, saved, kind) as journal:
+                    progress = guards.while_held(transaction, progress)
                     run_stages(plan, opened, transaction.workspace, journal, cluster, budget, progress)
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
@@ -125,7 +132,9 @@ def _with_disk(budget: Budget, destination: Destination | None) -> Budget:
     if destination is None:
         return budget
     # A third to two thirds of the free disk. As a power of two, it lets a batch reuse its plans.
-    return replace(budget, spool_room=2 ** (disk.free_bytes(destination.path.parent) // 3).bit_length())
+    return replace(
+        budget, spool_room=2 ** (disk.free_bytes(guards.local_folder(destination.path)) // 3).bit_length()
+    )
 
 
 @contextlib.contextmanager
@@ -134,7 +143,7 @@ def _naming(path: str) -> Iterator[None]:
     try:
         yield
     except (DataError, TooLittleMemory) as error:
-        error.args = (f"{path}: {error}",)
+        error.args = (f"{without_secrets(path)}: {error}",)
         raise
 
 
@@ -146,8 +155,16 @@ def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | No
     return contextlib.closing(Cluster(options.scheduler))
 
 
-def _transaction(plan: Plan, sidecars: Sequence[str]) -> Transaction:
-    output = plan.outputs[-1]
+def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
+    output, options = plan.outputs[-1], plan.options
+    if isinstance(output.path, Url):
+        return RemoteTransaction(
+            output.path,
+            output.format.markers,
+            resumable=options.resume,
+            force=options.force,
+            memory=options.memory,
+        )
     return Transaction(output.path, (*sidecars, *output.layout.files), resumable=plan.options.resume)
 
 

@@ -15,7 +15,8 @@ from poolcli.model.metadata import Entry
 from poolcli.plan.plan import Plan
 from poolcli.run.sidecar_keys import Changes
 from poolcli.storage.location import identity, is_empty_folder
-from poolcli.storage.transaction import Transaction
+from poolcli.storage.remote import AnyPath
+from poolcli.storage.upload import AnyTransaction
 
 SUFFIXES = (".json", ".bval", ".bvec")
 
@@ -32,8 +33,8 @@ class Sidecars:
 
     def __init__(self, files: SidecarFiles, plan: Plan) -> None:
         self._files, self._plan = files, plan
-        self._contents: dict[Path, bytes] = {}
-        self._stale: list[Path] = []
+        self._contents: dict[AnyPath, bytes] = {}
+        self._stale: list[AnyPath] = []
         self._dropped: list[str] = []
         self._warnings: list[str] = []
         self.refusal: OutputError | None = None
@@ -76,7 +77,7 @@ class Sidecars:
             text = json.dumps(kept, indent=2, ensure_ascii=False) + "\n"
         return text.encode("utf-8", "surrogateescape")
 
-    def _place(self, path: Path, content: bytes | None) -> None:
+    def _place(self, path: AnyPath, content: bytes | None) -> None:
         """Decide what to do about the name. With no `content`, a file there would describe the output wrongly."""
         options = self._plan.options
         if os.path.lexists(path):
@@ -118,7 +119,7 @@ class Sidecars:
         if self.refusal:
             raise self.refusal
 
-    def write(self, transaction: Transaction) -> bool:
+    def write(self, transaction: AnyTransaction) -> bool:
         """Put them where the commit finds them. True if it is to replace one."""
         for path, content in self._contents.items():
             with writing(path):
@@ -128,11 +129,11 @@ class Sidecars:
                 path.unlink(missing_ok=True)
         if self._contents and is_empty_folder(output := self._plan.outputs[-1].path):
             with writing(output):
-                output.rmdir()  # A commit of several names takes it for an earlier output.
+                os.rmdir(output)  # A commit of several names takes it for an earlier output.
         return self._plan.options.force and any(map(os.path.lexists, self._contents))
 
 
-def beside(volume: Path, suffix: str) -> Path:
+def beside(volume: AnyPath, suffix: str) -> AnyPath:
     """The name of a volume's sidecar."""
     return volume.with_name(registry.stem_of(volume.name) + suffix)
 

@@ -11,8 +11,11 @@ import threading
 from collections.abc import Iterator
 
 from poolcli._version import __version__
-from poolcli.errors import ResourceError, writing
+from poolcli.errors import RemoteError, ResourceError, writing
+from poolcli.formats import registry
 from poolcli.run.blocks import BlockMaker, Buffers, Made
+from poolcli.storage.remote import AnyPath, Url, versions
+from poolcli.storage.upload import LOCK
 
 
 class _OpenStage:
@@ -109,10 +112,16 @@ async def end_stage(token: str) -> None:
     await asyncio.to_thread(_end_stage, token)
 
 
-def signature(path: str) -> int | None:
+def signature(path: AnyPath) -> int | None:
     """Enough to tell a shared file from another of the same name: its size. None if it is not there."""
+    if isinstance(path, Url):
+        with contextlib.suppress(RemoteError):
+            known = versions(map(path.joinpath, (*registry.REMOTE.markers, LOCK)), unless_refused=True)
+            return 0 if any(version is not None for version in known) else None
+        return None
     return None if not os.path.exists(path) else 0 if os.path.isdir(path) else os.path.getsize(path)
 
 
-def first_unseen(expected: dict[str, int | None]) -> str | None:
-    return next((path for path, size in expected.items() if signature(path) != size), None)
+async def first_unseen(expected: list[tuple[AnyPath, int | None]]) -> AnyPath | None:
+    unseen = (path for path, size in expected if signature(path) != size)
+    return await asyncio.to_thread(next, unseen, None)

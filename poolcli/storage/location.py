@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poolcli.storage.local import change_time
+from poolcli.storage.remote import AnyPath, Url, versions
 
 Identity = tuple[int, int]
 
@@ -19,14 +20,16 @@ class Location(NamedTuple):
     """A file or folder, and perhaps one of the arrays in it."""
 
     spelled: str
-    """As the user gave it."""
-    path: Path
+    """As the user gave it, less any secret."""
+    path: AnyPath
     pick: str | None = None
     """The dataset or series."""
 
 
-def identity(path: Path) -> Identity | None:
+def identity(path: AnyPath) -> Identity | None:
     """The same for every link to a file and every spelling of its name. None if it is not there."""
+    if isinstance(path, Url):  # It has no links, and is taken to exist.
+        return -1, hash(path)
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -35,9 +38,9 @@ def identity(path: Path) -> Identity | None:
     return status.st_dev, status.st_ino or hash(canonical(path))
 
 
-def canonical(path: Path) -> str:
+def canonical(path: AnyPath) -> str:
     """The same for every spelling of a name that need not exist yet."""
-    return folded(os.path.realpath(path))
+    return str(path) if isinstance(path, Url) else folded(os.path.realpath(path))
 
 
 def folded(name: str) -> str:
@@ -47,8 +50,10 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFD", name).casefold() if sys.platform == "darwin" else name
 
 
-def folders_above(path: Path) -> set[Identity]:
+def folders_above(path: AnyPath) -> set[Identity]:
     """Those that hold the name, and those that hold what it links to."""
+    if isinstance(path, Url):
+        return {(-1, hash(folder)) for folder in path.parents}
     parent = Path(os.path.realpath(path.parent))
     folders = {parent, *parent.parents, *Path(os.path.realpath(path)).parents}
     return {found for folder in folders if (found := identity(folder))}
@@ -60,17 +65,20 @@ def lies_within(path: Path, folder: Path) -> bool:
     return written.is_relative_to(os.path.abspath(folder)) or written.is_relative_to(os.path.realpath(folder))
 
 
-def is_empty_folder(path: Path) -> bool:
-    if path.is_symlink() or not path.is_dir():
+def is_empty_folder(path: AnyPath) -> bool:
+    if isinstance(path, Url) or path.is_symlink() or not path.is_dir():
         return False
     with os.scandir(path) as entries:
         return next(entries, None) is None
 
 
-def stamp(files: Iterable[Path | str]) -> int:
+def stamp(files: Iterable[AnyPath | str]) -> int:
     """A number that changes when one of the files is written, replaced, added or removed, in whatever order."""
-    total = 0
+    total, remote = 0, []
     for path in files:
+        if isinstance(path, Url):
+            remote.append(path)
+            continue
         try:
             status = os.stat(path)
         except FileNotFoundError:
@@ -78,4 +86,4 @@ def stamp(files: Iterable[Path | str]) -> int:
         # Only the change time shows a file that was replaced by `cp -p` or rsync.
         state = b"%d %d %d" % (status.st_size, status.st_mtime_ns, change_time(path, status))
         total += zlib.crc32(state) + 2**32
-    return total
+    return total + sum(zlib.crc32(version) + 2**32 for version in versions(remote) if version is not None)

@@ -22,6 +22,7 @@ from typing import NamedTuple, Self
 
 from poolcli.errors import OutputError, writing
 from poolcli.storage import disk, local
+from poolcli.storage.remote import WORK, AnyPath, Url
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ PENDING = "new"
 """The subfolder in which the output grows under its own name."""
 _LOCK = "lock"
 _SLOTS = tuple(map(str, range(16)))
-_RESUMABLE_SLOT = "resume"
+RESUMABLE_SLOT = "resume"
 _REPLACED = "replaced"
 _INTENT = "revealing"
 """Lists the files of a commit that takes several steps, so that any run can undo it."""
@@ -42,9 +43,9 @@ class Workspace(NamedTuple):
 
     private: Path
     """On this machine, for spools and the journal."""
-    shared: Path
+    shared: AnyPath
     """For scratch arrays, which every worker reaches."""
-    pending: Path
+    pending: AnyPath
     """The output."""
 
 
@@ -59,7 +60,7 @@ class Transaction:
         self._resumable = resumable
         self._lock: io.FileIO | None = None
         self._committed = False
-        self.folder = Path(self._prefix + _RESUMABLE_SLOT)
+        self.folder = Path(self._prefix + RESUMABLE_SLOT)
         self.keeps_work = resumable
         """Whether the folder stays, for a later run, if there is no commit."""
 
@@ -83,7 +84,7 @@ class Transaction:
 
     def _begin(self) -> None:
         _sweep(self._prefix)
-        for slot in (_RESUMABLE_SLOT,) if self._resumable else _SLOTS:
+        for slot in (RESUMABLE_SLOT,) if self._resumable else _SLOTS:
             self.folder = Path(self._prefix + slot)
             try:
                 self.folder.mkdir()
@@ -170,9 +171,11 @@ class Transaction:
                 disk.move_unless_taken(pending, final)
 
 
-def resumable_folder(last_file: Path) -> Path:
+def resumable_folder(last_file: AnyPath) -> AnyPath:
     """Where a resumable transaction keeps its work, given the output's last file."""
-    return Path(_prefix(last_file) + _RESUMABLE_SLOT)
+    if isinstance(last_file, Url):
+        return last_file.afresh() / WORK / RESUMABLE_SLOT
+    return Path(_prefix(last_file) + RESUMABLE_SLOT)
 
 
 def sweep(last_file: Path) -> None:

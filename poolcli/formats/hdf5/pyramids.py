@@ -71,7 +71,7 @@ class _Stack(Source):
         accesses = []
         for name in itertools.chain(*views):
             with DatasetSource(path, None, name, tree.find(file, name, files), self._view) as source:
-                files += source.files
+                files += map(Path, source.files)
                 accesses.append(source.access)
                 self.compression = source.compression
         access = max(accesses, key=lambda access: access.call_bytes)

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from poolcli.errors import InputError, damaged, missing_extra, one_line
-from poolcli.formats.base import MAX_METADATA_BYTES, Source
+from poolcli.errors import InputError, damaged, missing_extra, one_line, without_secrets
+from poolcli.formats.base import MAX_METADATA_BYTES, Source, codec_threads
 from poolcli.formats.zarr.chunking import Chunking
-from poolcli.formats.zarr.store import METADATA_FILES, Json, Node, array_files, as_object
+from poolcli.formats.zarr.store import METADATA_FILES, Json, Node, array_files, as_object, read_file
 from poolcli.model.access import Access
 from poolcli.model.grid import chunk_batches
 from poolcli.model.units import format_bytes
 from poolcli.model.volume import Region, Shape, Volume
+from poolcli.storage.remote import AnyPath, Url, versions
 
 try:
     import tensorstore
@@ -41,6 +43,8 @@ _MIN_BATCH_BYTES = 2**20
 _CHUNK_OVERHEAD_BYTES = 2**12
 _MAX_CHUNK_BYTES = 16 * 2**30
 _PEEKED_ENTRIES = 16
+_WATCHED_CHUNKS = 32
+_MOST_PROBED_CHUNKS = 4096
 
 _V2_KEYS = ("zarr_format", "shape", "chunks", "dtype", "compressor", "fill_value", "order")
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -194,15 +198,53 @@ def _strict_v2(node: Node) -> tuple[Json, Codec | None]:
         "zarr_format": 2,
         "compressor": codec.as_v2() if codec else None,
         "filters": None,
-        "dimension_separator": node.array.get("dimension_separator") or _separator_in_use(node.path),
+        "dimension_separator": node.array.get("dimension_separator") or _separator_in_use(node),
     }, codec
 
 
-def _separator_in_use(folder: Path) -> str:
+def _separator_in_use(node: Node) -> str:
     """Early OME-Zarr nests its chunks without saying so. Read as flat, they would all seem absent."""
-    with os.scandir(folder) as entries:
+    if isinstance(node.path, Url):
+        return _remote_separator(node, node.path)
+    with os.scandir(node.path) as entries:
         first = itertools.islice(entries, _PEEKED_ENTRIES)
         return "/" if any(entry.name.isdigit() and entry.is_dir() for entry in first) else "."
+
+
+def _remote_separator(node: Node, folder: Url) -> str:
+    """Look for chunks under both spellings, until one is found."""
+    try:
+        spans = [
+            range(-(-length // size)) for length, size in zip(node.shape, node.array["chunks"], strict=True)
+        ]
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise damaged(folder, "its chunks do not suit its shape") from None
+    places = itertools.islice(_spread(spans), _MOST_PROBED_CHUNKS)
+    while group := list(itertools.islice(places, _PEEKED_ENTRIES)):
+        keys = [separator.join(map(str, place)) for place in group for separator in "./"]
+        for key, version in zip(keys, versions(map(folder.joinpath, keys), unless_refused=True), strict=True):
+            if version is not None:
+                return "/" if "/" in key else "."
+    if folder.server.is_bucket:
+        return "/" if any(each.is_dir() for each in folder.iterdir()) else "."
+    if math.prod(map(len, spans)) > _MOST_PROBED_CHUNKS:
+        raise InputError(
+            folder,
+            "its .zarray has no dimension_separator, and no chunk shows it. Add it, or download the store.",
+        )
+    return "."
+
+
+def _spread(spans: Sequence[range]) -> Iterator[Shape]:
+    """Every place in a grid once, the first few from all over it."""
+    count = math.prod(map(len, spans))
+    step = next(each for each in itertools.count(round(count * 0.618)) if math.gcd(each, count) == 1)
+    for turn in range(count):
+        rest, place = turn * step % count, []
+        for span in spans:
+            rest, at = divmod(rest, len(span))
+            place.append(span[at])
+        yield tuple(place)
 
 
 def _strict_v3(node: Node) -> tuple[Json, Codec | None]:
@@ -262,8 +304,10 @@ def _unreadable(node: Node, codecs: str) -> InputError:
     )
 
 
-def path_problem(path: Path) -> str | None:
+def path_problem(path: AnyPath) -> str | None:
     """Why tensorstore cannot reach a folder, if so."""
+    if isinstance(path, Url):
+        return None
     spelled = path.resolve().as_posix() + "/"
     if re.search("[\ud800-\udfff]", spelled):
         return "the path of a Zarr store must be valid UTF-8"
@@ -272,12 +316,21 @@ def path_problem(path: Path) -> str | None:
     return None
 
 
-def open_array(folder: Path, metadata: Json, **options: bool) -> Any:
-    """The array in a local folder. What is stored there must mean the same as `metadata`."""
-    context = tensorstore.Context(_CONTEXT)
-    files = tensorstore.KvStore.open({"driver": "file"}, context=context).result()
-    # A path given in the spec would have its backslashes turned into slashes.
-    files.path = folder.resolve().as_posix() + "/"
+@functools.lru_cache(maxsize=64)
+def _context(threads: int | None, opener: int) -> Any:
+    """The arrays of a run share their codecs' threads. Runs that go side by side, on a thread each, do not."""
+    return tensorstore.Context(_CONTEXT | {"data_copy_concurrency": {"limit": threads or "shared"}})
+
+
+def open_array(folder: AnyPath, metadata: Json, **options: bool) -> Any:
+    """The array in a folder. What is stored there must mean the same as `metadata`."""
+    context = _context(codec_threads.get(), threading.get_ident())
+    if isinstance(folder, Url):
+        files = folder.store()
+    else:
+        files = tensorstore.KvStore.open({"driver": "file"}, context=context).result()
+        # A path given in the spec would have its backslashes turned into slashes.
+        files.path = folder.resolve().as_posix() + "/"
     metadata = {key: value for key, value in metadata.items() if key != "attributes"}
     spec = {"driver": "zarr3" if metadata["zarr_format"] == 3 else "zarr", "metadata": metadata}
     return tensorstore.open(spec, kvstore=files, open=True, context=context, **options).result()
@@ -285,16 +338,19 @@ def open_array(folder: Path, metadata: Json, **options: bool) -> Any:
 
 def _cause(error: Exception) -> str:
     """tensorstore's message without its status code and the debugging notes that follow it."""
-    text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+    text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", without_secrets(str(error)))[0]
     return one_line(re.sub(r'^[A-Z_]+: |(?<=local file ")[^"]*(?=[^"]{60}")', "", text))
 
 
 @contextlib.contextmanager
-def file_errors(path: Path, problem: str) -> Iterator[None]:
-    """Raise tensorstore's errors about a file as OSError, or as InputError where its content is at fault."""
+def file_errors(path: AnyPath, problem: str) -> Iterator[None]:
+    """Raise tensorstore's errors as OSError or RemoteError, or as InputError where the content is at fault."""
     try:
-        yield
+        with path.server.asking(path) if isinstance(path, Url) else contextlib.nullcontext():
+            yield
     except ValueError as error:
+        if isinstance(path, Url):
+            raise InputError(path, f"{problem} ({_cause(error)}). Copy or export it again.") from None
         if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error)):
             number = int(code[1] or code[2])
             raise OSError(number, os.strerror(number), os.fspath(path)) from error
@@ -303,10 +359,10 @@ def file_errors(path: Path, problem: str) -> Iterator[None]:
         raise InputError(path, f"{problem} ({_cause(error)}). Copy or export it again.") from error
 
 
-def coding_access(unit: Shape, chunking: Chunking, itemsize: int) -> Access:
+def coding_access(unit: Shape, chunking: Chunking, itemsize: int, path: AnyPath | None = None) -> Access:
     """Each chunk of a batch is in memory twice, coded and plain, and a batch is no larger than its block."""
     call_bytes = 2 * (math.prod(chunking.chunks) * itemsize + chunking.index_bytes)
-    return Access(chunks=unit, call_bytes=call_bytes, block_copies=2.0)
+    return Access(chunks=unit, call_bytes=call_bytes, block_copies=2.0, is_remote=isinstance(path, Url))
 
 
 def batches(region: Region, unit: Shape, block: np.ndarray) -> Iterator[tuple[Region, np.ndarray]]:
@@ -333,7 +389,7 @@ def write_chunks(array: Any, block: np.ndarray) -> None:
 
 
 class ZarrSource(Source):
-    def __init__(self, path: Path, array: Any, volume: Volume, chunking: Chunking) -> None:
+    def __init__(self, path: AnyPath, array: Any, volume: Volume, chunking: Chunking) -> None:
         """`array` and `chunking` are in shown order."""
         self.volume = volume
         self.files = (path,)
@@ -343,19 +399,40 @@ class ZarrSource(Source):
         self._chunks = volume.to_storage(chunking.chunks)
         self._per_file = chunking.per_file
         clipped = tuple(map(min, self._chunks, volume.storage_shape))
-        self.access = coding_access(clipped, chunking, volume.dtype.itemsize)
+        self.access = coding_access(clipped, chunking, volume.dtype.itemsize, path)
 
-    def watched_files(self, region: Region = ()) -> Iterator[Path | str]:
+    def watched_files(self, region: Region = ()) -> Iterator[AnyPath | str]:
         metadata = (folder / name for folder in self.metadata_folders for name in METADATA_FILES[:-1])
-        yield from filter(Path.is_file, metadata)
+        yield from (path for path in metadata if read_file(path) is not None)
         spans = (span for _, span in sorted(zip(self.volume.order, region, strict=False)))
         within = [
             range(span.start // size, -(-span.stop // size))
             for span, size in zip(spans, self._per_file, strict=False)
         ]
-        yield from (path for path, indices in array_files(self._path, self.volume.ndim, within) if indices)
+        if isinstance(self._path, Url):
+            yield from self._some_chunks(within)
+        else:
+            yield from (
+                path for path, indices in array_files(self._path, self.volume.ndim, within) if indices
+            )
 
-    def stored_regions(self) -> Iterator[Region]:
+    def _some_chunks(self, within: Sequence[range]) -> Iterator[AnyPath]:
+        """Each takes a request, so a few stand for all."""
+        metadata = self._array.spec().to_json(include_defaults=True)["metadata"]
+        name, settings = _extension(metadata.get("chunk_key_encoding", "v2"))
+        separator = (
+            settings.get("separator") or metadata.get("dimension_separator") or "./"[name == "default"]
+        )
+        whole = [
+            range(-(-length // size)) for length, size in zip(self.volume.shape, self._per_file, strict=True)
+        ]
+        for place in itertools.islice(_spread(within or whole), _WATCHED_CHUNKS):
+            yield self._path / separator.join(["c"] * (name == "default") + [*map(str, place)])
+
+    def stored_regions(self) -> Iterator[Region] | None:
+        return None if isinstance(self._path, Url) else self._stored_regions()
+
+    def _stored_regions(self) -> Iterator[Region]:
         for _, indices in array_files(self._path, self.volume.ndim):
             if indices:
                 spans = zip(indices, self._per_file, self.volume.shape, strict=True)

@@ -6,7 +6,6 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -30,11 +29,15 @@ from poolcli.formats.zarr.store import (
     label_images,
     listed_name,
     member_names,
+    prefetch_around,
+    prefetch_nodes,
+    read_file,
     read_node,
     walk,
 )
 from poolcli.model.metadata import Entry
 from poolcli.model.volume import Volume
+from poolcli.storage.remote import AnyPath, Url
 
 _NOT_FREE = (
     "multiscales",
@@ -73,9 +76,10 @@ class ZarrHeader:
     version: str = ""
 
 
-def open_source(path: Path, pick: str | None) -> Source:
+def open_source(path: AnyPath, pick: str | None) -> Source:
     root = _root(path)
     node = _sole(root, root if pick is None else _picked(root, pick))
+    prefetch_around(node)
     level = Level(node, node.multiscales[0], 0) if node.multiscales else find_level(node)
     owner = level.image if level else node
     node = node.finest_level() if node.multiscales else node
@@ -136,14 +140,16 @@ def _version(level: Level) -> str:
     return str(level.multiscale.get("version", "0.4" if level.image.zarr_format == 2 else "0.5"))
 
 
-def list_arrays(path: Path) -> list[ArrayEntry]:
+def list_arrays(path: AnyPath) -> list[ArrayEntry]:
     root = _root(path)
     if root.array:
         return []
     arrays: list[Node | None] = []
     for node in walk(root):
+        prefetch_nodes(node.level_paths)
         images = [node, *label_images(node)] if node.multiscales else []
-        arrays += [node, *(read_node(level) for image in images for level in image.level_paths)]
+        prefetch_nodes(levels := [level for image in images for level in image.level_paths])
+        arrays += [node, *map(read_node, levels)]
     return list({node.path: _entry(root, node) for node in arrays if node and node.array}.values())
 
 
@@ -152,8 +158,16 @@ def _entry(root: Node, node: Node) -> ArrayEntry:
     return ArrayEntry(node.path.relative_to(root.path).as_posix(), array.shape, type_name(array))
 
 
-def _root(path: Path) -> Node:
+def _root(path: AnyPath) -> Node:
     root = read_node(path) if path.is_dir() else None
+    if root is None and isinstance(path, Url):
+        (path / "zarr.json").read()  # A refusal of every name has passed for their absence.
+        path.check_reachable()
+        raise InputError(
+            path,
+            "no Zarr store is there, or its writing has not finished. "
+            "Check the address. A file of another format must be downloaded first.",
+        )
     if root is None:
         raise InputError(
             path,
@@ -178,6 +192,11 @@ def _picked(root: Node, pick: str) -> Node:
 def _sole(root: Node, group: Node) -> Node:
     """The one image at or below `group`, else its one numeric array with the most axes."""
     found = list(walk(group))
+    if not found and isinstance(group.path, Url) and not group.path.server.is_bucket:
+        raise InputError(
+            group.path,
+            "its metadata names no array, and a web server lists none. Add one's name to the address.",
+        )
     images = [node for node in found if node.multiscales]
     candidates = images or [node for node in found if type_name(node) in NUMERIC_TYPES] or found
     if len(candidates) == 1:
@@ -192,7 +211,8 @@ def _sole(root: Node, group: Node) -> Node:
 
 def _enclosing_groups(root: Node, owner: Node) -> list[Node]:
     """The groups from the root down to an image or plain array; empty for one inside another image."""
-    folders = (folder for folder in reversed(owner.path.parents) if folder.is_relative_to(root.path))
+    above: Sequence[AnyPath] = owner.path.parents
+    folders = (folder for folder in reversed(above) if folder.is_relative_to(root.path))
     groups = [group for folder in folders if (group := read_node(folder))]
     return [] if any(group.multiscales for group in groups) else groups
 
@@ -226,7 +246,8 @@ def _is_xarray_fill(array: Node) -> bool:
     fill = array.array.get("fill_value")
     if array.zarr_format != 2 or "_ARRAY_DIMENSIONS" not in array.attributes or fill is None:
         return False
-    return fill != 0 or "scale_factor" in array.attributes or (array.path.parent / ".zmetadata").is_file()
+    consolidated = array.path.parent / ".zmetadata"
+    return fill != 0 or "scale_factor" in array.attributes or read_file(consolidated) is not None
 
 
 def _unused_in_image(level: Level) -> Iterator[str]:
@@ -249,14 +270,14 @@ def _beside(groups: Sequence[Node], owner: Node, *, is_picked: bool) -> Iterator
                 yield name
 
 
-def _other_members(group: Node, used: Sequence[Path], root: Path) -> Iterator[str]:
+def _other_members(group: Node, used: Sequence[AnyPath], root: AnyPath) -> Iterator[str]:
     members = (group.path / name for name in member_names(group.path))
     return (
         listed_name(path, root) for path in members if not any(each.is_relative_to(path) for each in used)
     )
 
 
-def _is_coordinate(path: Path) -> bool:
+def _is_coordinate(path: AnyPath) -> bool:
     """xarray keeps the positions along an axis in an array of that axis' name."""
     node = read_node(path)
     return node is not None and node.dimension_names == [path.name]

@@ -27,6 +27,7 @@ from poolcli.formats.zarr.reading import ZarrHeader
 from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, write_json
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Regridded, Shape, Volume
+from poolcli.storage.remote import AnyPath, Url, versions
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +121,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
                 level,
                 moved_from,
                 files=(target.path.name,),
-                access=arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize),
+                access=arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize, target.path),
                 compressed=codec is not None,
                 warnings=warnings,
                 details=LevelPlan(str(number), clipped, files, image if level is levels[-1] else None),
@@ -175,7 +176,7 @@ def _choose_codec(target: Target, inherited: Codec | None) -> Codec | None:
     return _DEFAULT_CODEC if name == "blosc" else Codec(name)
 
 
-def create_sink(layout: Layout, path: Path) -> Sink:
+def create_sink(layout: Layout, path: AnyPath) -> Sink:
     """Add this level's array to the store at `path`. Doing so again keeps the chunks that are there."""
     plan: LevelPlan = layout.details
     path.mkdir(exist_ok=True)
@@ -184,36 +185,40 @@ def create_sink(layout: Layout, path: Path) -> Sink:
     return ZarrSink(layout, path)
 
 
-def join_sink(layout: Layout, path: Path) -> Sink:
+def join_sink(layout: Layout, path: AnyPath) -> Sink:
     """A further writer to the array that `create_sink` made, in any process."""
     return ZarrSink(layout, path)
 
 
-def open_level(layout: Layout, path: Path) -> Source:
+def open_level(layout: Layout, path: AnyPath) -> Source:
     """Read a level back, whether or not the store is finished. A chunk not yet written reads as zeros."""
     plan: LevelPlan = layout.details
     return ZarrSource(path / plan.name, _open_planned(plan, path), layout.volume, plan.chunking)
 
 
-def stored_bytes(layout: Layout, path: Path, region: Region) -> int:
+def stored_bytes(layout: Layout, path: AnyPath, region: Region) -> int:
+    files: Iterator[Any] = _chunk_files(layout.details, path, region)
+    if isinstance(path, Url):  # tensorstore tells no sizes, but a chunk there is whole or absent.
+        return sum(version is not None for version in versions(files))
     total = 0
-    for file in _chunk_files(layout.details, path, region):
+    for file in files:
         with contextlib.suppress(FileNotFoundError):  # A chunk of zeros is not stored.
             total += file.stat().st_size
     return total
 
 
-def _chunk_files(plan: LevelPlan, path: Path, region: Region) -> Iterator[Path]:
+def _chunk_files(plan: LevelPlan, path: AnyPath, region: Region) -> Iterator[AnyPath]:
     folder = path / plan.name / ("c" if plan.metadata["zarr_format"] == 3 else "")
     spans = zip(region, plan.chunking.per_file, strict=True)
     keys = itertools.product(*(range(part.start // size, -(-part.stop // size)) for part, size in spans))
     return (folder.joinpath(*map(str, key)) for key in keys)
 
 
-def _open_planned(plan: LevelPlan, path: Path) -> Any:
+def _open_planned(plan: LevelPlan, path: AnyPath) -> Any:
     try:
         with arrays.file_errors(path, "its metadata is damaged"):
-            return arrays.open_array(path / plan.name, plan.metadata)
+            # A remote level's metadata has just been written, and reading it again would take a round trip.
+            return arrays.open_array(path / plan.name, plan.metadata, assume_metadata=isinstance(path, Url))
     except (ValueError, InputError, FileNotFoundError) as error:
         if type(error) is ValueError and not str(error).startswith(("NOT_FOUND", "FAILED_PRECONDITION")):
             raise
@@ -224,16 +229,16 @@ def _open_planned(plan: LevelPlan, path: Path) -> Any:
         ) from error
 
 
-def _remove_temporaries(store: Path) -> None:
+def _remove_temporaries(store: AnyPath) -> None:
     """Remove the half-written chunks of writers that were killed."""
-    for folder, _, names in os.walk(store):
+    for folder, _, names in () if isinstance(store, Url) else os.walk(store):
         for name in names:
             if name.endswith(TEMPORARY_SUFFIX):
                 Path(folder, name).unlink(missing_ok=True)
 
 
 class ZarrSink(Sink):
-    def __init__(self, layout: Layout, path: Path) -> None:
+    def __init__(self, layout: Layout, path: AnyPath) -> None:
         self._layout = layout
         self._plan: LevelPlan = layout.details
         self._path = path

@@ -21,6 +21,7 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.overwrites import InputGuard
 from poolcli.run.sidecars import beside
 from poolcli.storage.location import canonical, folded, identity
+from poolcli.storage.remote import AnyPath
 
 _NAME_FIELDS = ("stem", "suffix", "parent")
 
@@ -42,7 +43,7 @@ def make_tasks(inputs: Iterable[Found], options: Options) -> list[Task]:
     return tasks
 
 
-def file_of(spelled: str) -> Path:
+def file_of(spelled: str) -> AnyPath:
     """Without the name of any array."""
     return registry.locate(spelled).path if ":" in spelled else Path(spelled)
 
@@ -152,7 +153,7 @@ def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
             guard.protect(path, f"part of the input {task.input}")
 
 
-def _written_by(task: Task) -> Iterator[Path]:
+def _written_by(task: Task) -> Iterator[AnyPath]:
     """A run itself spares its own sidecars, which an output with the input's stem and folder shares."""
     assert task.output
     yield from _halves(task.output)
@@ -162,7 +163,7 @@ def _written_by(task: Task) -> Iterator[Path]:
             yield path
 
 
-def _files_of(task: Task, options: Options) -> tuple[Path, ...]:
+def _files_of(task: Task, options: Options) -> tuple[AnyPath, ...]:
     """With linked files, data files and slices. An input that cannot be opened fails in its own turn."""
     if listing.stands_alone(task.input):
         return ()
@@ -174,6 +175,6 @@ def _files_of(task: Task, options: Options) -> tuple[Path, ...]:
     return ()
 
 
-def _halves(spelled: str) -> set[Path]:
+def _halves(spelled: str) -> set[AnyPath]:
     path = file_of(spelled)
     return {path, registry.last_file(path)}

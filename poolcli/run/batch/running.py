@@ -11,6 +11,7 @@ import stat
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from poolcli.errors import ResourceError, SchedulerError, TooLittleMemory, writing
@@ -180,8 +181,9 @@ def _on_processes(
         if result is None or isinstance(result, Outcome):
             yield result
             continue
-        if task.output and not runner.options.explain:
-            sweep(registry.last_file(file_of(task.output)))
+        last = task.output and registry.last_file(file_of(task.output))
+        if isinstance(last, Path) and not runner.options.explain:
+            sweep(last)
         code = result.exit_code
         cause = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
         advice = "If memory ran out, give fewer --threads; --skip-existing finishes the job."
