@@ -6,6 +6,7 @@ import io
 from dataclasses import replace
 from pathlib import Path
 from tokenize import TokenError
+from typing import IO
 
 from numpy.lib import format as npy_format
 
@@ -22,8 +23,15 @@ _MAX_HEADER_BYTES = 2**20
 
 def open_source(path: Path, pick: str | None) -> Source:
     with open_content(path) as file:
-        # NumPy reads as many header bytes as the file claims, so it gets a bounded copy.
-        start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
+        volume, offset = read_header(file, path)
+    refuse_objects(volume, path)
+    return open_last_voxels(path, offset, volume)
+
+
+def read_header(file: IO[bytes], path: Path) -> tuple[Volume, int]:
+    """The array, and the length of its header."""
+    # NumPy reads as many header bytes as the file claims, so it gets a bounded copy.
+    start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     # The header is a Python literal, so NumPy passes on the errors of Python's own parser.
     with damaged_on(path, ValueError, TypeError, IndexError, SyntaxError, RecursionError, TokenError):
         major, _ = npy_format.read_magic(start)
@@ -31,9 +39,12 @@ def open_source(path: Path, pick: str | None) -> Source:
         shape, fortran, dtype = read_header(start, max_header_size=_MAX_HEADER_BYTES)
     if major not in (1, 2, 3) or min(shape, default=0) < 0:
         raise damaged(path, f"version {major}, shape {shape}")
-    if dtype.hasobject:
+    return Volume.plain(shape, dtype, fortran=fortran), start.tell()
+
+
+def refuse_objects(volume: Volume, path: Path) -> None:
+    if volume.dtype.hasobject:
         raise InputError(path, "it holds Python objects, which are never unpickled. Save a numeric array.")
-    return open_last_voxels(path, start.tell(), Volume.plain(shape, dtype, fortran=fortran))
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -57,7 +68,10 @@ def plan_output(volume: Volume, target: Target) -> Layout:
 
 
 def create_sink(layout: Layout, path: Path) -> Sink:
-    volume = layout.volume
+    return create_voxels(path, layout.volume, header_bytes(layout.volume), gzipped=layout.compressed)
+
+
+def header_bytes(volume: Volume) -> bytes:
     header = io.BytesIO()
     fields = {
         "descr": npy_format.dtype_to_descr(volume.dtype),
@@ -65,4 +79,4 @@ def create_sink(layout: Layout, path: Path) -> Sink:
         "shape": volume.shape,
     }
     npy_format.write_array_header_1_0(header, fields)
-    return create_voxels(path, volume, header.getvalue(), gzipped=layout.compressed)
+    return header.getvalue()

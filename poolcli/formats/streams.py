@@ -7,7 +7,7 @@ import io
 import re
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import IO, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,10 @@ Codec = Literal["gzip", "bzip2", "zlib", "text"]
 
 GZIP_WRITING = Access(ordered=True, block_copies=2.1)
 BZIP2_WRITING = Access(ordered=True, call_bytes=8 * 2**20, block_copies=2.1)
-LAST_EMPTY_BLOCK = b"\x03\x00"
+ZLIB_START = b"\x78\x01"
 
+_LAST_EMPTY_BLOCK = b"\x03\x00"
+_ADLER_MODULUS = 65521
 _MAGIC: dict[Codec, re.Pattern[bytes]] = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
@@ -166,7 +168,7 @@ class _TextStream(Stream):
 class StreamSource(Source):
     """The stream starts `start` bytes into the file, and the voxels `offset` bytes into the stream.
 
-    With `exact`, a stream that goes on after the voxels is refused.
+    With `exact`, a stream that goes on after the voxels is refused. `stream` replaces the codec's own.
     """
 
     def __init__(
@@ -178,6 +180,7 @@ class StreamSource(Source):
         *,
         start: int = 0,
         exact: bool = False,
+        stream: io.RawIOBase | None = None,
     ) -> None:
         size = path.stat().st_size - start
         if offset < 0 or offset + volume.nbytes > size * _MAX_RATIO[codec]:
@@ -191,7 +194,7 @@ class StreamSource(Source):
         self.compression = None if codec == "text" else "gzip"
         slow = codec in ("bzip2", "text")
         self.access = Access(ordered=True, call_bytes=8 * 2**20 if slow else _DECODED_BYTES + _CODED_BYTES)
-        self.stream = (
+        self.stream = stream or (
             _TextStream(path, start, volume.dtype) if codec == "text" else Stream(path, codec, start)
         )
         self._path = path
@@ -234,6 +237,27 @@ def deflate(data: bytes | memoryview, codec: Codec = "gzip") -> Deflated:
     return Deflated(pieces, (isal_zlib.crc32 if codec == "gzip" else isal_zlib.adler32)(data), len(data))
 
 
+class ZlibRuns:
+    """Joins runs of deflate data in a file, and keeps their checksum."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.checksum = 1
+        self.length = 0
+
+    def append(self, run: Deflated) -> None:
+        self.file.writelines(run.pieces)
+        # Adler-32 is a sum of the bytes and a sum of those sums, so two of them combine.
+        carried = (self.checksum & 0xFFFF) - 1
+        low = (carried + (run.checksum & 0xFFFF)) % _ADLER_MODULUS
+        high = ((self.checksum >> 16) + (run.checksum >> 16) + run.length * carried) % _ADLER_MODULUS
+        self.checksum = high << 16 | low
+        self.length += run.length
+
+    def ending(self) -> bytes:
+        return _LAST_EMPTY_BLOCK + self.checksum.to_bytes(4, "big")
+
+
 class GzipSink(Sink):
     """Writes `prefix` as it is, then `header`, the voxels and `footer` as one gzip member.
 
@@ -260,7 +284,7 @@ class GzipSink(Sink):
 
     def finish(self) -> None:
         self.store(deflate(self._footer))
-        self._file.write(LAST_EMPTY_BLOCK + struct.pack("<II", self._checksum, self._length % 2**32))
+        self._file.write(_LAST_EMPTY_BLOCK + struct.pack("<II", self._checksum, self._length % 2**32))
         self._file.close()
 
     def close(self) -> None:

@@ -39,6 +39,10 @@ def open_last_voxels(path: Path, offset: int, volume: Volume) -> Source:
     """Like `streams.open_voxels`, for a format in which nothing is meant to follow them."""
     if codec := codec_of(path):
         return _CheckedStream(path, offset, volume, codec)
+    return open_last_raw(path, offset, volume)
+
+
+def open_last_raw(path: Path, offset: int, volume: Volume) -> Source:
     with path.open("rb") as file:
         file.seek(min(offset + volume.nbytes, path.stat().st_size))
         spare = check_rest(file, path, volume)

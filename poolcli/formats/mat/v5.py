@@ -9,7 +9,7 @@ import struct
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from poolcli.errors import InputError, damaged
 from poolcli.formats.base import Sink, Source
 from poolcli.formats.mat.variables import HEADER_BYTES, V5, Header, Variable, class_of, file_header
 from poolcli.formats.raw import RawSink, RawSource, byte_view, truncated
-from poolcli.formats.streams import LAST_EMPTY_BLOCK, Deflated, Stream, StreamSource, deflate
+from poolcli.formats.streams import ZLIB_START, Deflated, Stream, StreamSource, ZlibRuns, deflate
 from poolcli.model.volume import Region, Volume
 
 INT8, INT32, UINT32, MATRIX, COMPRESSED = 1, 5, 6, 14, 15
@@ -30,8 +30,6 @@ CLASSES = (
 # MATLAB loads no variable of 2 GiB, header included, from this version.
 MAX_BYTES = 2**31 - 1024
 
-_ZLIB_START = b"\x78\x01"
-_ADLER_MODULUS = 65521
 _MAX_FIELD_BYTES = 4096
 _MAX_VARIABLES = 2**17
 
@@ -268,32 +266,16 @@ class PlainSink(Sink):
             sink.close()
 
 
-class _ZlibRuns:
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.checksum = 1
-        self.length = 0
-
-    def append(self, run: Deflated) -> None:
-        self.file.writelines(run.pieces)
-        # Adler-32 is a sum of the bytes and a sum of those sums, so two of them combine.
-        carried = (self.checksum & 0xFFFF) - 1
-        low = (carried + (run.checksum & 0xFFFF)) % _ADLER_MODULUS
-        high = ((self.checksum >> 16) + (run.checksum >> 16) + run.length * carried) % _ADLER_MODULUS
-        self.checksum = high << 16 | low
-        self.length += run.length
-
-
 class CompressedSink(Sink):
     """Imaginary values follow all the real ones, so they wait, already deflated, in a nameless file."""
 
     def __init__(self, path: Path, name: str, volume: Volume) -> None:
         self._framing = _frame(name, volume)
-        self._streams = [_ZlibRuns(path.open("wb"))]
-        self._streams[0].file.write(file_header(V5) + bytes(8) + _ZLIB_START)
+        self._streams = [ZlibRuns(path.open("wb"))]
+        self._streams[0].file.write(file_header(V5) + bytes(8) + ZLIB_START)
         self._streams[0].append(deflate(self._framing.start, "zlib"))
         if volume.dtype.kind == "c":
-            self._streams.append(_ZlibRuns(tempfile.TemporaryFile(dir=path.parent)))  # noqa: SIM115
+            self._streams.append(ZlibRuns(tempfile.TemporaryFile(dir=path.parent)))  # noqa: SIM115
         self.store([deflate(self._framing.tag, "zlib")] * len(self._streams))
 
     def encode(self, region: Region, block: np.ndarray) -> list[Deflated]:
@@ -310,7 +292,7 @@ class CompressedSink(Sink):
             imaginary.file.seek(0)
             shutil.copyfileobj(imaginary.file, main.file)
             main.append(Deflated([], imaginary.checksum, imaginary.length))
-        main.file.write(LAST_EMPTY_BLOCK + main.checksum.to_bytes(4, "big"))
+        main.file.write(main.ending())
         length = main.file.tell() - HEADER_BYTES - 8
         main.file.seek(HEADER_BYTES)
         main.file.write(struct.pack("<II", COMPRESSED, length))

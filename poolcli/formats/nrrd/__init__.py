@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,21 +12,16 @@ from typing import BinaryIO
 import numpy as np
 
 from poolcli.errors import InputError, damaged
-from poolcli.formats.attributes import attribute_entry
 from poolcli.formats.base import Source
+from poolcli.formats.itk import custom_entries, declares_labels, readable
 from poolcli.formats.nrrd.header import (
     COLOUR_KINDS,
-    LABEL_KEY,
-    LABEL_VALUES,
-    SEGMENTATION_KEY,
     SIGNS_TO_RAS,
     TYPE_NAMES,
     Header,
-    entry_name,
     read_header,
-    readable,
 )
-from poolcli.formats.nrrd.writing import create_sink, plan_output
+from poolcli.formats.nrrd.writing import check_replaceable, create_sink, plan_output
 from poolcli.formats.raw import RawSource, too_long, truncated
 from poolcli.formats.streams import Codec, Stream, StreamSource, refuse_compressed
 from poolcli.formats.vectors import may_be_vectors
@@ -36,7 +30,7 @@ from poolcli.model.metadata import Entry
 from poolcli.model.units import convert_length, length_unit, time_unit
 from poolcli.model.volume import Volume
 
-__all__ = ["create_sink", "open_source", "plan_output"]
+__all__ = ["check_replaceable", "create_sink", "open_source", "plan_output"]
 
 _CODECS: dict[str, Codec] = {
     **dict.fromkeys(("gzip", "gz"), "gzip"),
@@ -48,18 +42,6 @@ _DOMAIN_KINDS = ("domain", "space")
 _NO_KIND = ("", "???", "none")
 _BATCH_KINDS = ("list", "stub", "scalar")
 _LETTERS_BY_LABEL = {"t": "t", "time": "t", "c": "c", "channel": "c", "n": "n"}
-
-_PER_VOLUME_KEY = re.compile(r"DWMRI_|MultiVolume\.|axis \d+ index ")
-# ITK copies the header of the file that it read. These keys repeat what NRRD's own fields say.
-_REPEATED_KEY = re.compile(
-    r"ITK_(InputFilterName|sform_corrected|original_\w+)|NRRD_.*|(pix)?dim\[\d\]|bitpix|datatype|nifti_type|qfac"
-    r"|[qs]form_code(_name)?|qoffset_.|quatern_.|srow_.|qto_xyz|scl_(slope|inter)|vox_offset|xyzt_units"
-)
-_NIFTI_KEY = re.compile(r"ITK_FileNotes|aux_file|cal_m..|descrip|dim_info|intent_\w+|slice_\w+|toffset")
-# NIfTI's timing, and DICOM's sizes and positions.
-_GRID_KEY = re.compile(
-    r"slice_(code|duration|start|end)|toffset|0018\|00(50|88)|0020\|(0032|1041)|0028\|00(08|10|11|30)"
-)
 
 
 def open_source(path: Path, pick: str | None) -> Source:
@@ -131,14 +113,14 @@ def _describe(header: Header, path: Path) -> Volume:
         Volume.plain(shape, _voxel_type(header, path), fortran=True),
         axes=axes,
         geometry=_geometry(header, axes),
-        labels=header.pairs.get(LABEL_KEY) in LABEL_VALUES or any(map(SEGMENTATION_KEY.match, header.pairs)),
+        labels=declares_labels(header.pairs),
         colour=kind == COLOUR_KINDS.get(shape[axes.find("c")], "-").lower(),
         description=readable(header.fields.get("content", "")),
         native=header,
     )
     if kind in _VECTOR_KINDS and may_be_vectors(volume):
         volume = replace(volume, vector_frame=_vector_frame(header))
-    return replace(volume, entries=(*_field_entries(header, volume), *_custom_entries(header, volume)))
+    return replace(volume, entries=(*_field_entries(header, volume), *custom_entries(header.pairs, volume)))
 
 
 def _vector_frame(header: Header) -> Frame | None:
@@ -181,29 +163,6 @@ def _field_entries(header: Header, volume: Volume) -> Iterator[Entry]:
         "comments": header.comments,
     }
     yield from (Entry(name) for name, is_set in notable.items() if is_set)
-
-
-def _custom_entries(header: Header, volume: Volume) -> tuple[Entry, ...]:
-    every_axis = tuple(range(volume.ndim))
-    series_axes = tuple(axis for axis in every_axis if volume.axes and axis not in volume.spatial_axes)
-    entries = {}
-    for key, value in header.pairs.items():
-        name = readable(entry_name(key))
-        is_unset = _NIFTI_KEY.fullmatch(key) and value in ("", "0")
-        is_understood = key == LABEL_KEY and value in (*LABEL_VALUES, "1007")
-        if _REPEATED_KEY.fullmatch(key) or is_unset or is_understood:
-            continue
-        if SEGMENTATION_KEY.match(key):
-            entries[name] = Entry(name, of_labels=True)
-        elif _PER_VOLUME_KEY.match(key) or (key, value) == ("modality", "DWMRI"):
-            entries[name] = Entry(name, series_axes)
-        elif _GRID_KEY.fullmatch(key):
-            entries[name] = Entry(name, every_axis)
-        elif key.startswith(("cal_m", "intent_")):
-            entries[name] = Entry(name, of_quantity=True)
-        else:
-            entries[name] = attribute_entry(volume, name, readable(value))
-    return tuple(entries.values())
 
 
 def _voxel_type(header: Header, path: Path) -> np.dtype:

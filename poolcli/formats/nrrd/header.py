@@ -11,7 +11,7 @@ import nrrd
 import numpy as np
 
 from poolcli.errors import InputError, damaged, damaged_on
-from poolcli.formats.base import MAX_METADATA_BYTES
+from poolcli.formats.itk import MAX_LINES, read_line
 from poolcli.model.geometry import FRAME_SIGNS
 
 TYPE_NAMES = {
@@ -41,20 +41,15 @@ SIGNS_TO_RAS = {
     **dict.fromkeys(("left-anterior-superior", "las", "last"), (-1, 1, 1)),
     **dict.fromkeys((LPS, "lps", "lpst"), FRAME_SIGNS["LPS"]),
 }
-LABEL_KEY, LABEL_VALUES = "intent_code", ("1002", "1003")
-"""NRRD has no field that marks labels, so NIfTI's is used, as ITK carries it over."""
-SEGMENTATION_KEY = re.compile(r"Segment(\d+|ation)_")
 COLOUR_KINDS = {3: "RGB-color", 4: "RGBA-color"}
 NUMBER_LISTS = ("spacings", "thicknesses", "axis mins", "axis maxs")
 WORD_LISTS = ("kinds", "centerings")
 QUOTED_LISTS = ("labels", "units", "space units")
 
-_FAMILY = re.compile(r"Segment(ation_|(?=\d+_))|DWMRI_(gradient|B-matrix|NEX)_|MultiVolume\.")
 _WRITERS_COMMENT = re.compile(
     r"#\s*($|Complete NRRD file format|http://teem|This NRRD file was generated|on \d{4}-|Created by )"
 )
 _SEVERAL_FILES = re.compile(r"LIST(\s+\d)?|.*%\d*d.*(\s+-?\d+){3,4}")
-_MAX_LINES = 2**18
 _MAX_FIELD_BYTES = 2**16
 _KNOWN_FIELDS = (
     *("type", "dimension", "space", "space dimension", "sizes", "space directions"),
@@ -127,23 +122,13 @@ class Header:
         return "\n".join([*lines, "", ""]).encode(errors="surrogateescape")
 
 
-def entry_name(key: str) -> str:
-    """The name under which a custom key is reported: its own, or that of its family."""
-    family = _FAMILY.match(key)
-    return f"{family[0]}*" if family else key
-
-
-def readable(text: str) -> str:
-    return text.encode(errors="surrogateescape").decode(errors="replace")
-
-
 def read_header(file: BinaryIO, path: Path) -> Header:
     """Read up to the header's end. pynrrd alone would turn µm into m, and take custom keys for fields."""
     if not re.fullmatch(rb"NRRD000[1-5]\s*", file.readline(16)):
         raise InputError(path, "it does not start as a NRRD file does. Check what kind of file it is.")
     lines, pairs, comments = ["NRRD0005"], {}, []
-    for _ in range(_MAX_LINES):
-        content = _read_line(file, path)
+    for _ in range(MAX_LINES):
+        content = read_line(file, path)
         if not content.strip():
             break
         line = content.decode(errors="surrogateescape").rstrip("\r\n")
@@ -171,21 +156,11 @@ def read_header(file: BinaryIO, path: Path) -> Header:
             # It may be a misspelt skip or endian, without which the voxels would be wrong.
             raise damaged(path, f"{key[:40]!r} is not a NRRD field")
     else:
-        raise damaged(path, f"its header has over {_MAX_LINES:,} lines")
+        raise damaged(path, f"its header has over {MAX_LINES:,} lines")
     with damaged_on(path, nrrd.NRRDError, ValueError, IndexError, OverflowError):
         header = Header(dict(nrrd.read_header(lines)), pairs, comments)
     _check(header.fields, path)
     return header
-
-
-def _read_line(file: BinaryIO, path: Path) -> bytes:
-    """In pieces, so that a file which is not text is refused before much of it is in memory."""
-    line = bytearray()
-    while not line.endswith(b"\n") and (piece := file.readline(2**16)):
-        if b"\0" in piece or file.tell() > MAX_METADATA_BYTES:
-            raise damaged(path, "its header is not text, or is over 256 MiB long")
-        line += piece
-    return bytes(line)
 
 
 def _check(fields: dict[str, Any], path: Path) -> None:

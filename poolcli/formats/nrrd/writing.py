@@ -22,16 +22,12 @@ from poolcli.formats.fitting import (
     unchunked_warnings,
     widen_type,
 )
+from poolcli.formats.itk import label_pairs, true_pairs
 from poolcli.formats.nrrd.header import (
     COLOUR_KINDS,
-    LABEL_KEY,
-    LABEL_VALUES,
     LPS,
-    SEGMENTATION_KEY,
     TYPE_NAMES,
     Header,
-    entry_name,
-    readable,
 )
 from poolcli.formats.raw import RawSink
 from poolcli.formats.streams import GZIP_WRITING, GzipSink
@@ -48,7 +44,6 @@ _ALWAYS_KEPT = (
     *(Fact.TIME_STEP, Fact.LABELS, Fact.VECTOR_FRAME, Fact.DESCRIPTION),
 )
 _MAX_CONTENT = 4096
-_REFERENCE_GEOMETRY = re.compile(r"(?<=Reference image geometry\|)[^|&]+")
 
 
 def plan_output(volume: Volume, target: Target) -> Layout:
@@ -71,8 +66,7 @@ def plan_output(volume: Volume, target: Target) -> Layout:
             kept -= {Fact.DESCRIPTION} if len(volume.description) > _MAX_CONTENT else set()
     turns = stored.vector_frame != volume.vector_frame
     access = GZIP_WRITING if gzipped else Access()
-    if volume.labels and not any(map(SEGMENTATION_KEY.match, header.pairs)):
-        header.pairs[LABEL_KEY] = LABEL_VALUES[0]
+    header.pairs.update(label_pairs(header.pairs, volume))
 
     fields = header.fields
     fields["type"] = TYPE_NAMES[stored.dtype.name][0] if stored.dtype.kind == "f" else stored.dtype.name
@@ -106,6 +100,13 @@ def create_sink(layout: Layout, path: Path) -> Sink:
         path, header = path.with_name(layout.files[0]), b""
     sink = GzipSink(path, prefix=header) if layout.compressed else RawSink(path, layout.volume, header)
     return TurnedSink(sink, layout.volume) if turns else sink
+
+
+def check_replaceable(path: Path, layout: Layout) -> None:
+    if not path.is_file():
+        raise OutputError(path, "it exists, and is not a file. Remove it yourself, or choose another name.")
+    if path.suffix == ".raw" and (owner := path.with_suffix(".mhd")).exists():
+        raise OutputError(path, f"it may hold the voxels of {owner.name}. Choose another name.")
 
 
 def _arrange(volume: Volume, target: Target) -> tuple[Volume, MovedFrom]:
@@ -187,7 +188,7 @@ def _inherit(old: Header, volume: Volume) -> Header:
             "list" if changed and kind.lower() not in _KINDS_OF_ANY_LENGTH else kind
             for kind, changed in zip(fields["kinds"], pooled, strict=True)
         ]
-    return Header(fields, _true_pairs(old.pairs, volume, pooled), old.comments)
+    return Header(fields, true_pairs(old.pairs, volume, bool(pooled.any())), old.comments)
 
 
 def _add_directions(fields: dict[str, Any], old: Header, volume: Volume) -> np.ndarray:
@@ -250,19 +251,3 @@ def _move_axes(fields: dict[str, Any], old: Header, volume: Volume, directed: np
         fields["spacings"], fields["axis mins"] = spacings, mins
         if "axis maxs" in old.fields:
             fields["axis maxs"] = mins + spacings * (np.array(volume.shape) - 1 + old.cell_centred())
-
-
-def _true_pairs(pairs: dict[str, str], volume: Volume, pooled: np.ndarray) -> dict[str, str]:
-    """The custom fields that pooling left true, with 3D Slicer's account of the grid brought up to date."""
-    names = {entry.name for entry in volume.entries}
-    kept = {key: value for key, value in pairs.items() if readable(entry_name(key)) in names}
-    extent = [limit for axis in volume.spatial_axes for limit in (0, volume.shape[axis] - 1)]
-    for key in filter(SEGMENTATION_KEY.match, kept) if pooled.any() or volume.geometry.restated else ():
-        if key.endswith("_Extent"):
-            kept[key] = " ".join(map(str, extent))
-        elif key.endswith("_ReferenceImageExtentOffset"):
-            kept[key] = "0 0 0"
-        elif key.endswith("_ConversionParameters"):
-            numbers = [*volume.geometry.ras_affine(volume.xyz).ravel().tolist(), *extent]
-            kept[key] = _REFERENCE_GEOMETRY.sub("".join(f"{number};" for number in numbers), kept[key])
-    return kept
