@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from poolcli.errors import PoolError, one_line, without_secrets
 from poolcli.formats import registry
+from poolcli.model.geometry import axis_codes
 from poolcli.model.metadata import Fact
+from poolcli.model.units import convert_time
 from poolcli.model.volume import SPATIAL, Volume
 from poolcli.model.window import Sliding
 from poolcli.options import Options
@@ -34,6 +38,11 @@ _KEYS = (
     ),
     *("memory_bytes", "device", "metadata_dropped", "labels_lost", "blocks_reused", "warnings", "status"),
 )
+_VOLUME_KEYS = (
+    *("shape", "dtype", "axes", "axes_assumed", "voxel_size", "unit", "bytes"),
+    *("affine", "orientation", "time_step", "channels", "labels"),
+)
+_ALL = frozenset(Fact)
 _MOST_NAMED = 10
 
 
@@ -41,6 +50,10 @@ class AxisFormula(NamedTuple):
     letter: str
     formula: str
     dropped: int
+
+
+class Seconds(float):
+    """A time step whose unit is known, which only the command's display tells apart."""
 
 
 class Report(dict[str, Any]):
@@ -56,15 +69,16 @@ class Report(dict[str, Any]):
 
 
 def describe_volume(
-    volume: Volume | None, path: object = None, format_name: str | None = None
+    volume: Volume | None, path: object = None, format_name: str | None = None, kept: Container[str] = _ALL
 ) -> dict[str, Any]:
+    """`kept` has the facts that the file holds, for an output."""
     known = {"path": None if path is None else without_secrets(str(path)), "format": format_name}
     if volume is None:
-        return known | dict.fromkeys(
-            ("shape", "dtype", "axes", "axes_assumed", "voxel_size", "unit", "bytes")
-        )
+        return known | dict.fromkeys(_VOLUME_KEYS)
     if not volume.axes:
         volume = assume_letters(volume)
+    affine, orientation = _place_in_body(volume) if Fact.ORIENTATION in kept else (None, None)
+    names = volume.channel_names if Fact.CHANNEL_NAMES in kept else ()
     pairs = zip(volume.axes, volume.geometry.placements, strict=True)
     return known | {
         "shape": list(volume.shape),
@@ -74,13 +88,47 @@ def describe_volume(
         "voxel_size": [placement.spacing if letter in SPATIAL else None for letter, placement in pairs],
         "unit": volume.geometry.unit,
         "bytes": volume.nbytes,
+        "affine": affine,
+        "orientation": orientation,
+        "time_step": _time_step(volume) if Fact.TIME_STEP in kept else None,
+        "channels": [name or None for name in names] or None,
+        "labels": volume.labels and Fact.LABELS in kept,
     }
 
 
-def _describe_file(volume: Volume, file: Input | Destination | None) -> dict[str, Any]:
+def _place_in_body(volume: Volume) -> tuple[list[list[float]] | None, str | None]:
+    geometry, xyz = volume.geometry, volume.xyz
+    if not (geometry.oriented and geometry.anatomical):
+        return None, None
+    affine = geometry.affine(xyz) + 0.0  # Not -0.0.
+    if not (np.isfinite(affine).all() and affine[:3, :3].any(axis=0).all()):
+        return None, None
+    codes = (code for code, axis in zip(axis_codes(affine), xyz, strict=True) if axis is not None)
+    return affine.tolist(), "".join(codes)
+
+
+def _time_step(volume: Volume) -> float | None:
+    """NIfTI puts a time axis of length 1 before its vectors, and states a step for it."""
+    if (axis := volume.axis("t")) is None or volume.shape[axis] == 1:
+        return None
+    step, unit = volume.placement("t").spacing, volume.geometry.time_unit
+    return Seconds(convert_time(step, unit, "s")) if step and unit else step
+
+
+def _describe_file(
+    volume: Volume, file: Input | Destination | None, kept: Container[str] = _ALL
+) -> dict[str, Any]:
     if file and file.location and file.format:
-        return describe_volume(volume, file.location.spelled, file.format.name)
+        return describe_volume(volume, file.location.spelled, file.format.name, kept)
     return describe_volume(volume)
+
+
+def _describe_output(plan: Plan) -> dict[str, Any]:
+    if not plan.outputs:
+        return describe_volume(plan.stored(0))
+    described = _describe_file(plan.stored(0), plan.destination, plan.outputs[0].layout.kept)
+    described["labels"] |= registry.is_named_as_labels(plan.outputs[0].path)
+    return described
 
 
 def bare_report(options: Options, source: str | None, output: str | None, status: str) -> Report:
@@ -121,7 +169,7 @@ def make_report(
     labels_lost = labels_lost or [None] * len(plan.levels)
     report = bare_report(options, None, None, status)
     report["input"] = _describe_file(first.input, plan.inputs[0])
-    report["output"] = _describe_file(plan.stored(0), plan.destination)
+    report["output"] = _describe_output(plan)
     report["memory_bytes"] = max(stage.schedule.memory for stage in plan.stages)
     report["metadata_dropped"] = _metadata_dropped(plan)
     report["blocks_reused"] = blocks_reused if options.resume else None

@@ -13,11 +13,12 @@ from typing import Any, TextIO
 
 from poolcli.errors import without_secrets
 from poolcli.model.units import format_bytes
-from poolcli.report import Report, describe_volume
+from poolcli.report import Report, Seconds, describe_volume
 from poolcli.storage.local import is_closed_pipe
 
 Rows = Sequence[Sequence[str]]
 
+_MOST_CHANNELS = 8
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -47,7 +48,36 @@ def _voxel_size(sizes: Sequence[float | None], axes: str, unit: str | None) -> s
     )
 
 
+def _orientation(volume: dict[str, Any]) -> str | None:
+    letters = "".join(letter for letter in volume["axes"] if letter in "xyz")
+    in_order = "".join(sorted(letters))
+    return volume["orientation"] and volume["orientation"] + f" ({in_order})" * (letters != in_order)
+
+
+def _stated(volume: dict[str, Any]) -> dict[str, str | None]:
+    """The rows that only some files have."""
+    step, names = volume["time_step"], volume["channels"]
+    return {
+        "orientation": _orientation(volume),
+        "time step": step and f"{step:.6g} {'s' if isinstance(step, Seconds) else '(unit unknown)'}",
+        "channels": names
+        and ", ".join(name or "?" for name in names[:_MOST_CHANNELS])
+        + ", ..." * (len(names) > _MOST_CHANNELS),
+        "labels": "declared" if volume["labels"] else None,
+    }
+
+
+def _affine_rows(affine: Sequence[Sequence[float]]) -> Rows:
+    largest = max(abs(value) for row in affine[:3] for value in row[:3])
+    # Rounding errors would show as numbers such as 1.2e-17.
+    cells = [[f"{value if abs(value) > largest * 1e-7 else 0:.6g}" for value in row] for row in affine[:3]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(map(str.rjust, row, widths)) for row in cells)
+    return [*zip(("affine", "", ""), lines, strict=True)]
+
+
 def _volume_rows(volumes: Sequence[dict[str, Any]]) -> Rows:
+    stated = [*map(_stated, volumes)]
     return [
         ["file", *(volume["path"] or "-" for volume in volumes)],
         ["format", *(volume["format"] or "-" for volume in volumes)],
@@ -58,6 +88,11 @@ def _volume_rows(volumes: Sequence[dict[str, Any]]) -> Rows:
             "voxel size",
             *(_voxel_size(volume["voxel_size"], volume["axes"], volume["unit"]) for volume in volumes),
         ],
+        *(
+            [name, *(each[name] or "-" for each in stated)]
+            for name in stated[0]
+            if any(each[name] for each in stated)
+        ),
         ["bytes", *(format_bytes(volume["bytes"]) for volume in volumes)],
     ]
 
@@ -187,12 +222,9 @@ class Printer:
         if self._statuses.total():
             self._say()
         self._statuses["described"] += 1
-        self._table(
-            None,
-            _volume_rows([volume])
-            if volume["shape"]
-            else [["file", volume["path"]], ["format", volume["format"]]],
-        )
+        named = [["file", volume["path"]], ["format", volume["format"]]]
+        rows = _volume_rows([volume]) if volume["shape"] else named
+        self._table(None, [*rows, *(_affine_rows(volume["affine"]) if volume["affine"] else ())])
         if volume["arrays"]:
             self._say()
             self._table(

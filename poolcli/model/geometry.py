@@ -190,6 +190,19 @@ class Geometry:
         return replace(self, placements=tuple(placements), position=None), frozenset({Fact.VOXEL_SIZE})
 
 
+def axis_codes(affine: np.ndarray) -> str:
+    """For each column of a voxel-to-RAS matrix, the side of the body that it leads to, as nibabel tells it."""
+    columns = affine[:3, :3]
+    left, _, right = np.linalg.svd(columns / np.hypot.reduce(columns))
+    turned = (left @ right).T.tolist()  # The nearest grid that has no shear.
+    codes, free = [""] * 3, [0, 1, 2]
+    for column in sorted(range(3), key=lambda column: -max(map(abs, turned[column]))):
+        world = max(free, key=lambda world: abs(turned[column][world]))
+        codes[column] = ("RAS" if turned[column][world] > 0 else "LPI")[world]
+        free.remove(world)
+    return "".join(codes)
+
+
 def _times(vector: Vector | None, factor: float) -> Vector | None:
     return None if vector is None else tuple(value * factor for value in vector)
 

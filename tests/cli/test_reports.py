@@ -11,6 +11,7 @@ from pathlib import Path
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 
 import poolcli
 from poolcli.cli.commands import poolcli as commands
@@ -28,7 +29,7 @@ def _scan(tmp_path, monkeypatch):
     image.to_filename("in.nii")
 
 
-def described(path, shape, size):
+def described(path, shape, size, origin=(0, 0, 0)):
     return {
         "path": path,
         "format": "nifti",
@@ -39,7 +40,36 @@ def described(path, shape, size):
         "voxel_size": [size] * 3,
         "unit": "mm",
         "bytes": 2 * int(np.prod(shape)),
+        "affine": nibabel.affines.from_matvec(np.eye(3) * size, origin).tolist(),
+        "orientation": "RAS",
+        "time_step": None,
+        "channels": None,
+        "labels": False,
     }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_info_places_an_oblique_series_as_nibabel_does(seed):
+    affine = nibabel.affines.from_matvec(np.random.default_rng(seed).normal(size=(3, 3)), (1, -2, 3))
+    image = nibabel.Nifti1Image(np.zeros((2, 2, 2, 3), "u1"), affine)
+    image.header.set_xyzt_units("micron", "msec")
+    image.header["pixdim"][4] = 750
+    image.header.set_intent("label")
+    image.to_filename("series.nii")
+    found, codes = report("info", "series.nii"), "".join(nibabel.aff2axcodes(affine))
+    np.testing.assert_allclose(found["affine"], affine, atol=1e-6)
+    assert [found[key] for key in ("unit", "orientation", "time_step", "labels")] == ["um", codes, 0.75, True]
+    shown = " ".join(invoke("info", "series.nii").stdout.split())
+    assert f"orientation {codes} time step 0.75 s labels declared" in shown
+
+
+def test_an_output_is_described_by_what_its_format_keeps():
+    metadata = {"axes": "CYX", "Channel": {"Name": ["DAPI", "GFP"]}}
+    tifffile.imwrite("in.ome.tif", np.zeros((2, 6, 6), "u1"), metadata=metadata)
+    found = report("max", "--factor", 2, "in.ome.tif", "out.npy")
+    assert (found["input"]["channels"], found["output"]["channels"]) == (["DAPI", "GFP"], None)
+    assert "DAPI, GFP" in invoke("info", "in.ome.tif").stdout
+    assert report("max", "--factor", 2, "in.nii", "bare.npy")["output"]["affine"] is None
 
 
 def test_the_json_report_of_a_dry_run_is_that_of_the_run():
@@ -60,7 +90,7 @@ def test_the_json_report_of_a_dry_run_is_that_of_the_run():
         "dropped": [0, 1, 1],
         "region": None,
         "input": described("in.nii", [33, 41, 25], 2),
-        "output": described("out.nii", [16, 20, 12], 4),
+        "output": described("out.nii", [16, 20, 12], 4, (2, 1, 1)),
         "device": "cpu",
         "metadata_dropped": [],
         "labels_lost": None,
