@@ -334,7 +334,7 @@ class Options:
 
     dataset: str | None = _setting(
         "Files",
-        "The array in an HDF5, .mat or Zarr input; or write FILE:NAME.",
+        "The array in an HDF5, .mat, .npz or Zarr input; or write FILE:NAME.",
         _text,
         metavar="NAME",
         commands=_ALL,

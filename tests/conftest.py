@@ -33,6 +33,11 @@ def corpus():
 
 
 @pytest.fixture(scope="session")
+def samples():
+    return _public("samples")
+
+
+@pytest.fixture(scope="session")
 def reference():
     return _public("reference")
 

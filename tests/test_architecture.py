@@ -56,7 +56,7 @@ def test_no_imports_go_round():
         (r"^\s*(import|from) (click|rich)\b", "cli"),
         (r"^\s*(import|from) (numba|llvmlite)\b", "kernels"),
         (
-            r"poolcli\.formats\.(nifti|tiff|hdf5|zarr|mrc|nrrd|mgh|mat|npy)|\"\.?(nii|img|hdr|tif|h5|zarr|nifti)\"",
+            r"poolcli\.formats\.(nifti|tiff|hdf5|zarr|mrc|nrrd|metaimage|mgh|mat|npy|npz)|\"\.?(nii|img|hdr|tif|h5|zarr|nifti)\"",
             "formats",
         ),
     ],

@@ -147,6 +147,7 @@ DICOM = Format(
 # MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
 FORMATS = (
     Format("npy", "npy", (".npy", ".npy.gz"), ((0, b"\x93NUMPY"),)),
+    Format("npz", "npz", (".npz",), picked_by="dataset", names_output=True),
     Format(
         "tiff",
         "tiff",
@@ -162,6 +163,15 @@ FORMATS = (
         "nrrd",
         (".nrrd", ".nhdr", ".seg.nrrd"),
         ((0, b"NRRD000"),),
+        needs_every_size=True,
+        always_fortran=True,
+    ),
+    Format(
+        "metaimage",
+        "metaimage",
+        (".mha", ".mhd"),
+        ((0, b"ObjectType"), (0, b"NDims")),
+        keeps_scaling=True,
         needs_every_size=True,
         always_fortran=True,
     ),
@@ -238,7 +248,6 @@ FORMATS = (
 )
 _UNREAD = (
     ("MINC1 or classic netCDF", 0, b"CDF", "nib-convert (MINC) or nccopy -k nc4 (netCDF)"),
-    ("MetaImage", 0, b"ObjectType", "SimpleITK or c3d"),
     ("a Zeiss CZI file", 0, b"ZISRAW", "bioformats2raw"),
     ("a Nikon ND2 file", 0, b"\xda\xce\xbe\x0a", "bioformats2raw"),
 )
@@ -313,7 +322,7 @@ def output_format(spelled: str) -> tuple[Format, str]:
     if name != spelled and not (suffix and _BY_SUFFIX[suffix].is_folder):
         suffix = FOLDER
     if not suffix:
-        usual = ".nii, .nii.gz, .tif, .ome.tif, .h5, .npy, .zarr, .mrc, .nrrd, .mgz or .mat"
+        usual = ".nii, .nii.gz, .tif, .ome.tif, .h5, .npy, .npz, .zarr, .mrc, .nrrd, .mha, .mgz or .mat"
         raise UsageError(f"{spelled}: the name gives no format. End it in {usual}, or in / for TIFF slices.")
     if (entry := _BY_SUFFIX[suffix]).written_as:
         raise UsageError(

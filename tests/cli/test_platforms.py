@@ -25,6 +25,8 @@ SUFFIXES = [
     ".mrc",
     ".nrrd",
     ".nhdr",
+    ".mhd",
+    ".npz",
     ".mgz",
     ".mat",
     ".zarr",

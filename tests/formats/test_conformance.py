@@ -21,6 +21,7 @@ VARIANTS = [
     *[(name, None) for name in ("v.mrc", "v.map.gz", "v.mgh", "v.mgz", "v.nhdr")],
     *[("v.tif", codec) for codec in (None, "gzip", "zstd", "lzw")],
     *[(name, codec) for name in ("v.ome.tif", "slices/", "v.nrrd", "v.mat") for codec in (None, "gzip")],
+    *[(name, codec) for name in ("v.mha", "v.mhd", "v.npz") for codec in (None, "gzip")],
     *[(name, codec) for name in ("v.h5", "v.zarr") for codec in (None, "gzip", "zstd")],
 ]
 TYPES = ["?", "u1", "i1", "u2", ">i2", "u4", "i4", "u8", "i8", "f2", "f4", ">f8", "c8", "c16"]

@@ -30,6 +30,8 @@ PLAIN = [
     "v.mrc",
     "v.nrrd",
     "v.nhdr",
+    "v.mha",
+    "v.mhd",
     "v.mgh",
     "v.mat",
 ]
@@ -39,6 +41,8 @@ CHECKSUMMED = [
         for name in ("v.nii.gz", "v.img.gz", "v.npy.gz", "v.map.gz", "v.mgz", "v.nrrd", "v.nhdr")
     ],
     *[(name, "gzip") for name in ("v.tif", "v/", "v.h5", "v.mat", "v.zarr")],
+    *[(name, "gzip") for name in ("v.mha", "v.mhd", "v.npz")],
+    ("v.npz", "none"),
 ]
 VARIANTS = [*((name, "none") for name in PLAIN), *CHECKSUMMED]
 WINDOW = ("avg", "--factor", "2")
@@ -187,7 +191,8 @@ def test_changed_header_bytes_give_an_output_or_a_plain_error(name, compress):
         victim.write_bytes(changed)
         results.append(
             attempt(
-                f"in/{name}", "o" + {"v/": ".tif", "v.hdr": ".nii", "v.nhdr": ".nrrd"}.get(name, name[1:])
+                f"in/{name}",
+                "o" + {"v/": ".tif", "v.hdr": ".nii", "v.nhdr": ".nrrd", "v.mhd": ".mha"}.get(name, name[1:]),
             )
         )
     assert None in results

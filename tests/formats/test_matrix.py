@@ -94,7 +94,7 @@ def save_nifti(path, scene):
     nib.save(image, path)
 
 
-def save_nrrd(path, scene):
+def save_with_itk(path, scene):
     image = sitk.GetImageFromArray(scene.values("zyxc"), isVector=bool(scene.vectors))
     count, affine = image.GetDimension(), LPS @ scene.affine if scene.oriented else scene.affine
     image.SetSpacing(scene.sizes[:count].tolist())
@@ -174,7 +174,8 @@ def save_mat(path, scene):
 
 
 nifti_scene = partial(Scene, ".nii", save_nifti, oriented=True)
-nrrd_scene = partial(Scene, ".nrrd", save_nrrd, unit=None, oriented=True, frame="LPS")
+nrrd_scene = partial(Scene, ".nrrd", save_with_itk, unit=None, oriented=True, frame="LPS")
+mha_scene = partial(Scene, ".mha", save_with_itk, oriented=True, frame="LPS")
 SCENES = {
     "nifti": nifti_scene(),
     "nifti-mirrored": nifti_scene(MIRRORED),
@@ -189,6 +190,10 @@ SCENES = {
     "nrrd-plane": nrrd_scene(PLANE, axes="xy", oriented=False),
     "nrrd-turned-plane": nrrd_scene(TURNED_PLANE, axes="xy"),
     "nrrd-vectors": nrrd_scene(OBLIQUE, axes="xyzc", vectors="LPS"),
+    "mha": mha_scene(LPS @ STRAIGHT),
+    "mha-oblique": mha_scene(OBLIQUE),
+    "mha-turned-plane": mha_scene(TURNED_PLANE, axes="xy"),
+    "mha-vectors": mha_scene(OBLIQUE, axes="xyzc", vectors="LPS"),
     "mgz-coronal": Scene(".mgz", save_mgz, MIRRORED[:, [0, 2, 1, 3]], oriented=True),
     "mgz-time": Scene(".mgz", save_mgz, axes="xyzt", oriented=True),
     "hdf5": Scene(".h5", save_hdf5, AT_ZERO, "um"),
@@ -257,6 +262,13 @@ def see_nrrd(path):
     return Seen(
         values, axes[: values.ndim], itk_affine(image), unit, "LPS" if "space" in header else None, step
     )
+
+
+def see_mha(path):
+    image = sitk.ReadImage(path)
+    values, count = sitk.GetArrayFromImage(image), image.GetDimension()
+    axes = ("tzyx"[-count:] + "c")[: values.ndim]
+    return Seen(values, axes, itk_affine(image), "mm", "LPS", image.GetSpacing()[-1] if count == 4 else None)
 
 
 def see_mgz(path):
@@ -340,6 +352,7 @@ def see_zarr(path):
 READERS = {
     ".nii": see_nifti,
     ".nrrd": see_nrrd,
+    ".mha": see_mha,
     ".mgz": see_mgz,
     ".h5": see_hdf5,
     ".tif": see_tiff,
@@ -350,7 +363,8 @@ READERS = {
     ".npy": lambda path: Seen(np.load(path)),
     ".mat": lambda path: Seen(scipy.io.loadmat(path)["data"]),
 }
-ORIENTING = (".nii", ".nrrd", ".mgz", ".h5")
+IN_LPS = (".nrrd", ".mha")
+ORIENTING = (".nii", *IN_LPS, ".mgz", ".h5")
 BARE = (".npy", ".mat")
 
 
@@ -364,7 +378,7 @@ def expected_affine(scene, suffix):
     if not scene.oriented:
         return LPS @ affine if scene.frame == "LPS" and suffix in (".nii", ".mgz") else affine, set()
     if suffix in ORIENTING:
-        return LPS @ affine if suffix == ".nrrd" else affine, set()
+        return LPS @ affine if suffix in IN_LPS else affine, set()
     if runs_along_axes(affine):
         return affine, set() if suffix == ".zarr" else {"orientation"}
     if suffix == ".zarr" and np.count_nonzero(affine[:3, :3]) == 3:
@@ -384,13 +398,31 @@ def expected_losses(scene, suffix):
         "vector frame": scene.vectors,
     }
     lost = set(facts) if suffix in BARE else expected_affine(scene, suffix)[1]
-    if suffix not in (".nii", ".nrrd", ".h5"):
+    if suffix not in (".nii", *IN_LPS, ".h5"):
         lost.add("vector frame")
     if suffix == ".mrc":
         lost |= {"axis names", "time step"}
     if suffix == ".mgz" and "c" in scene.axes:
         lost.add("axis names")
     return {name for name in lost if facts[name]}
+
+
+def assert_placed_as_reported(scene, found, reread):
+    given, output = found["input"], found["output"]
+    assert given["time_step"] == (1.5 if "t" in scene.axes else None)
+    if scene.oriented and scene.suffix + scene.axes != ".nrrdxy":  # A plane in NRRD names no space.
+        columns = [*range(3 if "z" in scene.axes else 2), 3]
+        np.testing.assert_allclose(np.array(given["affine"])[:, columns], scene.affine[:, columns], atol=1e-5)
+        assert given["orientation"] == "".join(nib.aff2axcodes(scene.affine))[: len(columns) - 1]
+    else:
+        assert given["affine"] is given["orientation"] is None
+    assert output["time_step"] == reread["time_step"]
+    if (output["format"], output["axes"]) == ("nrrd", "xy"):
+        return
+    if output["affine"]:
+        np.testing.assert_allclose(np.array(output["affine"]), reread["affine"], atol=1e-4)
+    if given["affine"]:
+        assert output["orientation"] == reread["orientation"]
 
 
 @pytest.fixture(scope="module")
@@ -415,14 +447,15 @@ def test_the_marked_voxel_keeps_its_value_and_place(inputs, tmp_path, name, suff
     found = report("avg", "--factor", 2, inputs / f"{name}{scene.suffix}", f"{tmp_path}/out{suffix}")
     seen = READERS[suffix](tmp_path / f"out{suffix}")
     axes = seen.axes or found["output"]["axes"]
+    assert_placed_as_reported(scene, found, report("info", f"{tmp_path}/out{suffix}"))
 
     marked = np.argwhere(seen.values)
     place = dict(zip(axes, marked[0], strict=True))
     expected = VECTOR if scene.vectors else [80]
-    if scene.vectors == "RAS" and suffix == ".nrrd":
+    if scene.vectors == "RAS" and suffix in IN_LPS:
         expected = VECTOR * [-1, -1, 1]
     assert seen.values[tuple(marked.T)].tolist() == list(expected)
-    if scene.vectors and suffix in (".nii", ".nrrd"):
+    if scene.vectors and suffix in (".nii", *IN_LPS):
         image = sitk.ReadImage(tmp_path / f"out{suffix}")
         assert image[1, 3, 2] == sitk.ReadImage(inputs / f"{name}{scene.suffix}")[2, 6, 4]
     if "t" in scene.axes:
