@@ -25,7 +25,7 @@ class Numbering(NamedTuple):
     """For each, where the part that is pooled starts."""
 
     @property
-    def count(self) -> int:
+    def voxels(self) -> int:
         return math.prod(self.lengths[axis] for axis in self.axes)
 
     @property
@@ -35,7 +35,7 @@ class Numbering(NamedTuple):
         pitches = {axis: math.prod(counted[at + 1 :]) for at, axis in enumerate(self.axes)}
         return tuple(pitches.get(axis, 0) for axis in range(len(self.lengths)))
 
-    def index(self, corner: Sequence[int]) -> int:
+    def index_of(self, corner: Sequence[int]) -> int:
         """That of a voxel of the pooled part."""
         steps = zip(self.starts, corner, self.pitches, strict=True)
         return sum((start + at) * pitch for start, at, pitch in steps)
@@ -47,6 +47,6 @@ class Numbering(NamedTuple):
     def refusal(self, index: int) -> DataError:
         lengths = tuple(self.lengths[axis] for axis in self.axes)
         return DataError(
-            f"The index {index} lies outside the {self.count} voxels of the pooled axes {lengths}. "
+            f"The index {index} lies outside the {self.voxels} voxels of the pooled axes {lengths}. "
             "Give the shape and the axes of the array that was pooled."
         )

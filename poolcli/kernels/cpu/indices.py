@@ -42,7 +42,7 @@ class IndicesStep(TiledStep):
             self._launch.reader,
             arrangement.line,
             operation.takes_largest,
-            rank="int32" if numbering.count < 2**31 - 2 else "int64",
+            rank="int32" if numbering.voxels < 2**31 - 2 else "int64",
             lanes=1,
             outputs=1,
             in_order=in_order and self._is_tuned,
@@ -95,7 +95,7 @@ class IndicesStep(TiledStep):
             tables_for(arrangement, windows, windows, False, each, pitches(winners), 1)
             for each in (pitches(source), rank_pitches)
         )
-        origin = self._ranking.index([part.start for part in input_region(self._windows, region)])
+        origin = self._ranking.index_of([part.start for part in input_region(self._windows, region)])
         head, line = tables.header, arrangement.line
         padded = max(head.low + head.length, (head.outputs - 1) * line.stride + line.extent)
         line_bytes = 8 * (padded * line.channels + _WIDEST_PICK)

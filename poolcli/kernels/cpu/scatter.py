@@ -25,7 +25,7 @@ from poolcli.model.transposed import transposed
 from poolcli.model.volume import Region, Shape
 from poolcli.model.window import PoolingWindow
 
-_BLOCK_VOXELS = 2**21
+_BLOCK_VOXELS = 2**23  # Large, since each block clears a ring and reads the windows that it shares.
 _LEAST_SHARED_VOXELS = 2**18
 _LEAST_SLAB = 512  # Outputs, so that the work for each slab is little beside theirs.
 
@@ -71,10 +71,9 @@ class _ScatterStep(Step):
         block, first = list(self.shape), self._numbering.axes[0]
         most = min(max(math.prod(block) // threads, _LEAST_SHARED_VOXELS), _BLOCK_VOXELS)
         for axis in (*self._batch_axes, first):
-            cuts = min(
-                -(-math.prod(block) // most), self._most_cuts(threads) if axis == first else block[axis]
-            )
-            block[axis] = -(-block[axis] // cuts)
+            # An axis is cut only once those before it are down to 1, so that a block is dense and needs no copy.
+            cuts = -(-block[axis] // max(most * block[axis] // math.prod(block), 1))
+            block[axis] = -(-block[axis] // (min(cuts, self._most_cuts(threads)) if axis == first else cuts))
         return tuple(block)
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
@@ -92,7 +91,7 @@ class _ScatterStep(Step):
             for end in (region[first].start, region[first].stop)
         )
         outputs = values.size // (batches * channels)
-        header = ScatterHeader(batches, outputs, channels, start, stop, numbering.count)
+        header = ScatterHeader(batches, outputs, channels, start, stop, numbering.voxels)
         whole = tuple(numbering.lengths[axis] if axis in others else out.shape[axis] for axis in self._order)
         out = out.transpose(self._order)
         if whole == out.shape:

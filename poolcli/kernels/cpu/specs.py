@@ -309,7 +309,7 @@ class ScatterHeader(NamedTuple):
     start: int
     stop: int
     """The target holds the indices from `start` up to this."""
-    count: int
+    voxels: int
     """Every index is less."""
     slabs: int = 0
     ring: int = 0

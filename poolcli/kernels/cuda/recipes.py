@@ -134,7 +134,7 @@ class Recipe:
 
     def _indices(self, program: Program, operation: Indices, region: Region, operands: Operands) -> None:
         ranking = operation.numbering.in_order(operation.tie_order)
-        origin = ranking.index([part.start for part in input_region(operation.windows, region)])
+        origin = ranking.index_of([part.start for part in input_region(operation.windows, region)])
         operands = operands._replace(
             beside=View(ranking.pitches), constants=(origin, *digits(ranking, operation.numbering.pitches))
         )
@@ -276,8 +276,8 @@ class Recipe:
             operands = gathered._replace(
                 target=totals,
                 own=winners._replace(pitches=tuple(map(operator.sub, ranking.pitches, within.pitches))),
-                own_origin=ranking.index(corner) - within.index(corner),
-                constants=(within.count,),
+                own_origin=ranking.index_of(corner) - within.index_of(corner),
+                constants=(within.voxels,),
             )
             program.add(SlabWinningsJob(reader, rank), stage, operands)
             gathered = gathered._replace(source=totals, beside=winners, numbers=Numbers())
@@ -285,13 +285,13 @@ class Recipe:
         holders = list(map(paired, holders))
         last = WinningsJob(reader, rank, self._exact.name, sum(along.pattern.paired for along in holders))
         program.add(
-            last, holders, gathered._replace(own=View(ranking.pitches), own_origin=ranking.index(corner))
+            last, holders, gathered._replace(own=View(ranking.pitches), own_origin=ranking.index_of(corner))
         )
 
 
 def _rank_type(ranking: Numbering) -> str:
     """The two highest ranks are for voxels that are skipped."""
-    return "int32" if ranking.count < 2**31 - 2 else "int64"
+    return "int32" if ranking.voxels < 2**31 - 2 else "int64"
 
 
 def _refuse_unsupported(operation: Operation) -> None:

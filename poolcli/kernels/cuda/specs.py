@@ -99,7 +99,7 @@ class SlabWinningsJob(NamedTuple):
 class ClaimJob(NamedTuple):
     """Raises the number at each index to the place of that index's value."""
 
-    index: str
+    index_type: str
     place: str
 
 

@@ -17,7 +17,7 @@ def unpooling_program(operation: Unpooling, indices: View, values: View) -> Prog
     program, numbering, shape = Program(False), operation.numbering, operation.shape
     program.numbering = numbering
     places = numbering._replace(lengths=operation.pooled_shape)
-    place = "int32" if places.count < 2**31 else "int64"
+    place = "int32" if places.voxels < 2**31 else "int64"
     claims = program.temporary(shape, place)
     program.add(
         FillJob(place),
@@ -37,7 +37,7 @@ def unpooling_program(operation: Unpooling, indices: View, values: View) -> Prog
             indices,
             unpooled(claims),
             beside=View(places.pitches),
-            constants=(numbering.count, *digits(numbering, claims.pitches)),
+            constants=(numbering.voxels, *digits(numbering, claims.pitches)),
         ),
     )
     word = np.dtype(f"u{min(operation.result_type.itemsize, 8)}")

@@ -48,7 +48,7 @@ def test_indices_in_pieces(kernel, monkeypatch):
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 @pytest.mark.parametrize("options", GRIDS)
 def test_indices_on_the_gpu_on_any_grid(view, options):
-    x, options = voxels((4, 4, 8, 5), "f4", 0, "ties"), options | {"axes": "czyx"}
+    x, options = voxels((5, 7, 7, 5), "f4", 0, "ties"), options | {"axes": "czyx"}
     expected = poolcli.pool(view(x), "max", return_indices=True, device="cpu", **options)
     y, indices = poolcli.pool(Mirrored(x, view), "max", return_indices=True, **options)
     assert_same_bits(y.get(), expected[0])

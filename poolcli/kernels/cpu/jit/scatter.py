@@ -42,7 +42,7 @@ def build_unpool(spec: UnpoolSpec) -> Built:
                     index = indices[at]
                     if _is_within(index, head.start, head.stop):
                         own[(index - head.start) * channels + channel] = source[at]
-                    elif not _is_within(index, NO_INDEX, head.count):
+                    elif not _is_within(index, NO_INDEX, head.voxels):
                         return 1
         return 0
 
@@ -79,7 +79,7 @@ def build_sum(spec: ScatterSumSpec) -> Built:
                         index = indices[at]
                         if _is_within(index, done, reach):
                             totals[(index & mask) * channels + channel] += decode(source[at])
-                        elif not _is_within(index, NO_INDEX, head.count):
+                        elif not _is_within(index, NO_INDEX, head.voxels):
                             return 1
                 first = last
                 while done < slabs[slab].finished:

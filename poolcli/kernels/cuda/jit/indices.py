@@ -65,7 +65,7 @@ def claim_job(job: ClaimJob) -> Job:
         elif index != NO_INDEX:
             context.trouble[1] = index
 
-    return Job(begin, pass_by, finish, job.index, job.place)
+    return Job(begin, pass_by, finish, job.index_type, job.place)
 
 
 def unpool_job(job: UnpoolJob) -> Job:
