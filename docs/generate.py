@@ -8,6 +8,7 @@ import click
 from poolcli.cli.commands import poolcli
 from poolcli.model.methods import METHODS
 from poolcli.options import KEYWORD_ALIASES, TABLE
+from poolcli.run.calls import UNPOOL_KEYWORDS
 
 ROOT = Path(__file__).parent.parent
 KEYWORDS = """\
@@ -18,12 +19,17 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 from numpy.typing import DTypeLike
+
+
+class _TensorType(Protocol):
+    def to_real(self) -> object: ...
 """
 CALLS = {
     "Array": ("pool", "arrays"),
+    "ArrayFractions": ("fractions", "arrays"),
     "Backward": ("backward", "arrays"),
     "File": ("pool", "files"),
     **{command.title(): (command, "files") for command in ("pyramid", "resample", "fractions", "convert")},
@@ -92,6 +98,8 @@ def keywords_module():
     for call in CALLS:
         bases = ", ".join(name for takers, name in names.items() if call in takers)
         classes.append(f"class {call}Options({bases}):\n    pass\n")
+    unpooling = "".join(f"    {name}: {TABLE[name].keyword_type} | None\n" for name in UNPOOL_KEYWORDS)
+    classes.append(f"class UnpoolOptions(TypedDict, total=False):\n{unpooling}")
     return "\n\n".join([KEYWORDS, *classes])
 
 

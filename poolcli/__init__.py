@@ -20,7 +20,6 @@ from poolcli.errors import (
 if TYPE_CHECKING:
     from poolcli import compat
     from poolcli.api import (
-        Report,
         convert,
         explain,
         fractions,
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
         resample,
         unpool,
     )
+    from poolcli.report import Report
 
 __all__ = [
     "DataError",
@@ -61,7 +61,7 @@ def __getattr__(name: str) -> Any:
     if name == "compat":
         return importlib.import_module("poolcli.compat")
     if name in __all__:
-        return getattr(importlib.import_module("poolcli.api"), name)
+        return globals().setdefault(name, getattr(importlib.import_module("poolcli.api"), name))
     raise AttributeError(f"module 'poolcli' has no attribute {name!r}")
 
 

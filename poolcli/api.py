@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Unpack
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, Unpack, overload
 
-from poolcli.errors import ArgumentError, FileError, PoolError, PoolWarning
+from poolcli import adapters
+from poolcli.errors import ArgumentError
 from poolcli.model.arguments import parse_shape
 from poolcli.options import Command, as_keywords, parse_options
 from poolcli.report import Report
-from poolcli.run.arrays import is_on_gpu, run_on_arrays
-from poolcli.run.calls import Call, Task
+from poolcli.run.calls import Task, in_keywords, warn
 from poolcli.run.run import explain_shape, run
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
+
     from poolcli.keywords import (
+        ArrayFractionsOptions,
         ArrayOptions,
         BackwardOptions,
         ConvertOptions,
@@ -25,33 +26,76 @@ if TYPE_CHECKING:
         FractionsOptions,
         PyramidOptions,
         ResampleOptions,
+        UnpoolOptions,
     )
-
-__all__ = [
-    "Report",
-    "convert",
-    "explain",
-    "fractions",
-    "pool",
-    "pool_backward",
-    "pool_file",
-    "pyramid",
-    "resample",
-    "unpool",
-]
 
 PathLike = str | os.PathLike[str]
 
 
+# Type checkers know these by one trait each, since their libraries need not be installed.
+class _Tensor(Protocol):
+    def is_floating_point(self) -> bool: ...
+
+
+class _Lazy(Protocol):
+    """A Dask array or a DataArray."""
+
+    def __dask_graph__(self) -> Any: ...
+
+
+class _OnGpu(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+class _Image(Protocol):
+    """Even the class that nibabel.load declares has this."""
+
+    def to_file_map(self) -> Any: ...
+
+
+Array = TypeVar("Array", bound=_Tensor | _Lazy | _OnGpu)
+Image = TypeVar("Image", bound=_Image)
+
+
+@overload
 def pool(
-    x: Any, method: str = "max", *, return_indices: bool = False, **options: Unpack[ArrayOptions]
-) -> Any:
+    x: Array, method: str = ..., *, return_indices: Literal[False] = ..., **options: Unpack[ArrayOptions]
+) -> Array: ...
+@overload
+def pool(
+    x: Array, method: str = ..., *, return_indices: Literal[True], **options: Unpack[ArrayOptions]
+) -> tuple[Array, Array]: ...
+@overload
+def pool(
+    x: Image,
+    method: str = ...,
+    *,
+    like: PathLike | _Image | None = ...,
+    return_indices: Literal[False] = ...,
+    **options: Unpack[ArrayOptions],
+) -> Image: ...
+@overload
+def pool(
+    x: Image, method: str = ..., *, return_indices: Literal[True], **options: Unpack[ArrayOptions]
+) -> tuple[Image, NDArray[Any]]: ...
+@overload
+def pool(
+    x: ArrayLike, method: str = ..., *, return_indices: Literal[False] = ..., **options: Unpack[ArrayOptions]
+) -> NDArray[Any]: ...
+@overload
+def pool(
+    x: ArrayLike, method: str = ..., *, return_indices: Literal[True], **options: Unpack[ArrayOptions]
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+@overload
+def pool(x: Any, method: str = ..., *, return_indices: bool, **options: Unpack[ArrayOptions]) -> Any: ...
+def pool(x: Any, method: str = "max", *, return_indices: bool = False, **options: Any) -> Any:
     """Pool an array.
 
     Parameters
     ----------
-    x : array_like
-        The volume. One that is on the GPU is pooled there.
+    x : array_like, tensor, Dask array, DataArray or nibabel image
+        The volume. One that is on the GPU is pooled there. A tensor of four or more axes is N, C and then space.
     method : str
         "avg", "max", "min", "sum", "median", "mode", "nearest", "percentile" or "lp".
     return_indices : bool
@@ -59,12 +103,13 @@ def pool(
         A window with no voxel that counts gives -1.
     **options
         One of `kernel`, `factor`, `size` and `voxel_size`, and any others of `poolcli.keywords.ArrayOptions`, such
-        as `stride`, `padding`, `axes`, `dtype`, `ignore`, `threads` and `device`.
+        as `stride`, `padding`, `axes`, `dtype`, `ignore`, `threads` and `device`. An image also takes `like`.
 
     Returns
     -------
-    ndarray
-        A new array in the memory order of `x`. For an array on the GPU, one of the same library.
+    ndarray, or the kind of `x`
+        It is new, and has the memory order of `x`. A tensor has a gradient, a Dask array is lazy, and a DataArray's
+        coordinates and an image's affine are moved.
 
     Examples
     --------
@@ -74,7 +119,17 @@ def pool(
     return _on_arrays("indices" if return_indices else "pool", [x], method, {**options})
 
 
-def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
+@overload
+def unpool(
+    y: Array, indices: Any, shape: Sequence[int] | Mapping[Any, int] | _Lazy, **options: Unpack[UnpoolOptions]
+) -> Array: ...
+@overload
+def unpool(y: Image, indices: Any, shape: _Image, **options: Unpack[UnpoolOptions]) -> Image: ...
+@overload
+def unpool(
+    y: ArrayLike, indices: Any, shape: Sequence[int], **options: Unpack[UnpoolOptions]
+) -> NDArray[Any]: ...
+def unpool(y: Any, indices: Any, shape: Any, **options: Any) -> Any:
     """Put pooled values back where they came from, among zeros.
 
     Parameters
@@ -83,19 +138,35 @@ def unpool(y: Any, indices: Any, shape: Sequence[int], **options: Any) -> Any:
         As from `pool` with `return_indices`. An index of -1 is passed over. Of equal indices, the last counts.
     shape : sequence of int
         That of the array which was pooled, or of its pooled axes alone.
+        For an image, the image that was pooled; for a DataArray, also that DataArray, whose coordinates return.
     **options
         `axes`, `channel_axis`, `dims`, `preset` and the window's options say which axes were pooled, as they do
         for `pool`. Also `threads`.
 
     Returns
     -------
-    ndarray
-        A new array of the type of `y`.
+    ndarray, or the kind of `y`
+        It is new, and has the type of `y`.
     """
     return _on_arrays("unpool", [indices, y], "max", {**options, "shape": shape})
 
 
-def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[BackwardOptions]) -> Any:
+@overload
+def pool_backward(x: Array, dzdy: Any, method: str = ..., **options: Unpack[BackwardOptions]) -> Array: ...
+@overload
+def pool_backward(
+    x: Image,
+    dzdy: Any,
+    method: str = ...,
+    *,
+    like: PathLike | _Image | None = ...,
+    **options: Unpack[BackwardOptions],
+) -> Image: ...
+@overload
+def pool_backward(
+    x: ArrayLike, dzdy: Any, method: str = ..., **options: Unpack[BackwardOptions]
+) -> NDArray[Any]: ...
+def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Any) -> Any:
     """The gradient of a pooling with respect to its input.
 
     Parameters
@@ -111,7 +182,7 @@ def pool_backward(x: Any, dzdy: Any, method: str = "max", **options: Unpack[Back
 
     Returns
     -------
-    ndarray
+    ndarray, or the kind of `x`
         The gradient, of the shape of `x` and the float type of `dzdy`.
     """
     return _on_arrays("backward", [x, dzdy], method, {**options})
@@ -185,13 +256,23 @@ def resample(
     return _on_files("resample", input, output, method, {**options})
 
 
-def fractions(input: Any, output: PathLike | None = None, **options: Unpack[FractionsOptions]) -> Any:
+@overload
+def fractions(input: PathLike, output: PathLike, **options: Unpack[FractionsOptions]) -> Report: ...
+@overload
+def fractions(input: Array, **options: Unpack[ArrayFractionsOptions]) -> Array: ...
+@overload
+def fractions(
+    input: Image, *, like: PathLike | _Image | None = ..., **options: Unpack[ArrayFractionsOptions]
+) -> Image: ...
+@overload
+def fractions(input: ArrayLike, **options: Unpack[ArrayFractionsOptions]) -> NDArray[Any]: ...
+def fractions(input: Any, output: PathLike | None = None, **options: Any) -> Any:
     """Each label's share of each output voxel, as float32 channels on a last axis.
 
     Parameters
     ----------
     input : str, path or array_like
-        A file or an array of labels.
+        A file of labels, or any array that `pool` takes.
     output : str or path, optional
         Needed for a file.
     **options
@@ -200,7 +281,7 @@ def fractions(input: Any, output: PathLike | None = None, **options: Unpack[Frac
 
     Returns
     -------
-    Report or ndarray
+    Report, ndarray, or the kind of `input`
         For a file, the dict that the command prints with --json, whose "values" lists the labels.
     """
     if output is None and not isinstance(input, str | os.PathLike):
@@ -253,26 +334,12 @@ def explain(
     Report
         The dict that the command prints with --explain --json.
     """
-    with _in_keywords():
+    with in_keywords():
         parsed = parse_options("pool", method, {**options, "explain": True}, "files")
         target = None if output is None else os.fspath(output)
         if isinstance(input, str | os.PathLike):
             return _reworded(run(parsed, [os.fspath(input)], target))
         return _reworded(explain_shape(parsed, parse_shape(input, "shape"), target))
-
-
-@contextlib.contextmanager
-def _in_keywords() -> Iterator[None]:
-    """Messages are written with flags, which a Python caller knows as keywords."""
-    try:
-        yield
-    except FileError as error:
-        error.problem = as_keywords(error.problem)
-        error.args = error.path, error.problem
-        raise
-    except PoolError as error:
-        error.args = (as_keywords(str(error)),)
-        raise
 
 
 def _reworded(report: Report) -> Report:
@@ -282,32 +349,21 @@ def _reworded(report: Report) -> Report:
     return report
 
 
-def _warn(messages: Iterable[str]) -> None:
-    for message in messages:
-        warnings.warn(message, PoolWarning, stacklevel=4)
-
-
 def _on_files(
     command: Command, source: PathLike, output: PathLike, method: str | None, given: dict[str, Any]
 ) -> Report:
     for path in (source, output):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"A path is needed, not a {type(path).__name__}. For an array, use pool.")
-    with _in_keywords():
+    with in_keywords():
         options = parse_options(command, method, given, "files")
         report = _reworded(run(options, [os.fspath(source)], os.fspath(output)))
-    _warn(report.cautions)
+    warn(report.cautions)
     return report
 
 
 def _on_arrays(task: Task, arrays: list[Any], method: str | None, given: dict[str, Any]) -> Any:
-    with _in_keywords():
-        call = Call(task, method, given)
-        if any(map(is_on_gpu, arrays)):
-            from poolcli.run import device_arrays
-
-            results, messages = device_arrays.run_on_device_arrays(call, arrays)
-        else:
-            results, messages = run_on_arrays(call, arrays)
-    _warn(map(as_keywords, messages))
+    with in_keywords():
+        results, messages = adapters.run(task, arrays, method, given)
+    warn(messages)
     return results[0] if len(results) == 1 else tuple(results)

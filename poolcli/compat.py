@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -23,12 +24,17 @@ Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
 _PROBE_BATCH = 128  # brainstate finds out_size by putting this many in front of in_size.
 
 
-def _described(array: Any) -> tuple[Any, tuple[int, ...], np.dtype]:
-    """The array, its shape and its type. One on the GPU is left untouched."""
+def _described(array: Any) -> tuple[Any, tuple[int, ...], np.dtype | None]:
+    """The array, its shape, and its type if that is bool or an integer. Another library's is left untouched."""
+    if hasattr(array, "is_floating_point"):  # A tensor's type may have no match in NumPy.
+        is_whole = not (array.is_floating_point() or array.is_complex())
+        return array, array.shape, np.dtype(str(array.dtype).removeprefix("torch.")) if is_whole else None
     if interface := getattr(array, "__cuda_array_interface__", None):
-        return array, tuple(interface["shape"]), np.dtype(interface["typestr"])
-    array = np.asanyarray(array)
-    return array, array.shape, array.dtype
+        shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    else:
+        array = array if hasattr(array, "__dask_graph__") else np.asanyarray(array)  # A DataArray has it too.
+        shape, dtype = array.shape, array.dtype
+    return array, shape, dtype if dtype.kind in "biu" else None
 
 
 def _per_axis(given: Any, name: str, count: int, least: int = 1) -> tuple[int, ...]:
@@ -116,8 +122,9 @@ class _Layer:
     def update(self, x: Any) -> Any:
         x, shape, dtype = _described(x)
         # brainstate divides, so a mean of integers is not rounded.
-        divides_integers = self._method == "avg" and dtype.kind in "iu"
-        result_type = np.promote_types(dtype, "float32") if divides_integers else None
+        result_type = None
+        if self._method == "avg" and dtype is not None and dtype.kind in "iu":
+            result_type = np.promote_types(dtype, "float32")
         return api.pool(x, self._method, dtype=result_type, **self._options(len(shape)))
 
     def __call__(self, x: Any) -> Any:
@@ -170,15 +177,23 @@ class _MaxPool(_Layer):
         if not self.return_indices:
             return super().update(x)
         x, shape, _ = _described(x)
-        if not isinstance(x, np.ndarray):
-            raise UsageError("A layer gives indices only on the host. On the GPU, use poolcli.pool.")
-        y, indices = api.pool(x, self._method, return_indices=True, **self._options(x.ndim))
-        channel = None if self.channel_axis is None else self.channel_axis % x.ndim
-        pooled = [axis for axis in range(x.ndim) if axis != channel][-self.pool_dim :]
-        places = dict(enumerate(np.indices(y.shape, sparse=True)))
-        places.update(zip(pooled, np.unravel_index(indices, [shape[axis] for axis in pooled]), strict=True))
-        flat = np.ravel_multi_index(tuple(places.values()), shape)
-        return y, flat.astype(np.int32 if x.size <= 2**31 else np.int64)
+        is_tensor = hasattr(x, "new_tensor")
+        if not is_tensor and hasattr(x, "__cuda_array_interface__"):
+            raise UsageError("On the GPU, a layer gives indices only for a tensor. Use poolcli.pool.")
+        y, indices = api.pool(x, self._method, return_indices=True, **self._options(ndim := len(shape)))
+        channel = None if self.channel_axis is None else self.channel_axis % ndim
+        pooled = [axis for axis in range(ndim) if axis != channel][-self.pool_dim :]
+        flat = indices * 0
+        for axis in reversed(range(ndim)):
+            if axis in pooled:
+                indices, place = indices // shape[axis], indices % shape[axis]
+            else:
+                place = np.arange(shape[axis]).reshape([-1] + [1] * (ndim - 1 - axis))
+                place = indices.new_tensor(place) if is_tensor else place
+            flat = flat + place * math.prod(shape[axis + 1 :])
+        if hasattr(flat, "attrs"):  # They say that it counts over the pooled axes only.
+            flat.attrs = {}
+        return y, flat if is_tensor or math.prod(shape) > 2**31 else flat.astype(np.int32)
 
 
 class AvgPool1d(_AvgPool):
@@ -282,5 +297,5 @@ def vl_nnpool(
     if dzdy is not None:
         dzdy, _, dtype = _described(dzdy)
         dzdy = _with_axes(dzdy, len(shape)) if isinstance(dzdy, np.ndarray) else dzdy
-    options["dtype"] = "float64" if dtype.kind in "biu" else None
+    options["dtype"] = None if dtype is None else "float64"
     return api.pool(x, method, **options) if dzdy is None else api.pool_backward(x, dzdy, method, **options)

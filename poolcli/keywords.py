@@ -5,9 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 from numpy.typing import DTypeLike
+
+
+class _TensorType(Protocol):
+    def to_real(self) -> object: ...
 
 
 class _Power(TypedDict, total=False):
@@ -69,7 +73,7 @@ class _Axes(TypedDict, total=False):
     spacing: float | str | Sequence[float] | Mapping[str, float] | None
     region: str | Sequence[int | slice] | Mapping[str, int | slice | str] | None
     unit: str | None
-    dtype: DTypeLike | None
+    dtype: DTypeLike | _TensorType | None
     memory: int | str | None
     threads: int | None
     device: str | None
@@ -95,6 +99,10 @@ class ArrayOptions(_Power, _Percent, _Ties, _TieOrder, _Weights, _Factor, _Axes)
     pass
 
 
+class ArrayFractionsOptions(_Weights, _Values, _Factor, _Axes):
+    pass
+
+
 class BackwardOptions(_Power, _TieOrder, _Weights, _Factor, _Axes):
     pass
 
@@ -117,3 +125,18 @@ class FractionsOptions(_Weights, _Values, _Factor, _Like, _Axes, _Dataset):
 
 class ConvertOptions(_Axes, _Dataset):
     pass
+
+
+class UnpoolOptions(TypedDict, total=False):
+    kernel: int | str | Sequence[int] | Mapping[str, int] | None
+    factor: float | Fraction | str | Sequence[float | Fraction] | Mapping[str, float | Fraction] | None
+    size: int | str | Sequence[int] | Mapping[str, int] | None
+    stride: int | str | Sequence[int] | Mapping[str, int] | None
+    padding: int | str | Sequence[int | Sequence[int]] | Mapping[str, int | Sequence[int]] | None
+    dilation: int | str | Sequence[int] | Mapping[str, int] | None
+    ceil: str | None
+    axes: str | None
+    channel_axis: int | str | None
+    dims: int | None
+    preset: str | None
+    threads: int | None

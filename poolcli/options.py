@@ -314,7 +314,7 @@ class Options:
         "Convert the result, as to float32. A value that does not fit is an error.",
         arguments.parse_dtype,
         metavar="TYPE",
-        keyword_type="DTypeLike",
+        keyword_type="DTypeLike | _TensorType",
     )
     nan: str = _option(
         "Values",

@@ -224,7 +224,7 @@ def _warnings(
     if plan.destination and plan.destination.format.needs_every_size:
         yield from _invented_sizes(plan.levels[0].output)
     if dropped:
-        yield f"The output lacks this metadata of the input: {_some(dropped)}."
+        yield lacking(dropped)
     if lossy := [at for at, lost in enumerate(labels_lost) if lost]:
         lost = labels_lost[lossy[-1]] or []
         where = f"Level {lossy[-1]}" if len(plan.levels) > 1 else "The output"
@@ -232,6 +232,15 @@ def _warnings(
         yield f"{where} has lost {len(lost)} of the input's labels: {_some(lost)}.{since}"
     if refusal:
         yield f"The run would be refused. {refusal}"
+
+
+def plan_warnings(plan: Plan) -> list[str]:
+    """Those that need no voxel."""
+    return [*_warnings(plan, _metadata_dropped(plan), (), None)]
+
+
+def lacking(names: Sequence[str]) -> str:
+    return f"The output lacks this metadata of the input: {_some(names)}."
 
 
 def _some(items: Sequence[object]) -> str:

@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parent.parent / "poolcli"
 LAYERS = [
     *("_version", "errors", "keywords", "model", "storage", "options", "formats kernels", "plan"),
-    *("preview report", "run", "api", "compat", "cli", "__main__ __init__"),
+    *("preview report", "run", "adapters", "api", "compat", "cli", "__main__ __init__"),
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 SOURCES = {

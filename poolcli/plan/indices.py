@@ -21,6 +21,8 @@ def plan_indices(options: Options, x: Volume) -> Level:
     check_names(x, options)
     level = plan_pooling(x, options)
     assert isinstance(level.operation, Operation)
+    if x.scaling or level.operation.encoding.also_ignore is not None:
+        raise DataError("Indices need decoded values. Apply the scaling and the fill value first.")
     starts = tuple(part.start for part in level.crop) if level.crop else (0,) * x.ndim
     operation = Indices.of(
         level.operation, tie_order=tie_order(x, options), numbering=_numbering(x, level.pooled, starts)

@@ -39,7 +39,7 @@ def make_plan(
 
 def _pooling(options: Options, inputs: Sequence[Input], destination: Destination | None) -> Planned:
     given = inputs[0]
-    keeps = bool(given.format and given.format.keeps_scaling)
+    keeps = given.format is None or given.format.keeps_scaling
     keeps = keeps and (destination is None or destination.format is given.format)
     plan_level = plan_copy if options.command == "convert" else plan_pooling
     level = plan_level(given.volume, options, keep_scaling=keeps)

@@ -113,7 +113,7 @@ def _sliding_windows(volume: Volume, pooled: tuple[int, ...], options: Options) 
         stride = strides.get(axis, sizes[axis] if options.stride_is_kernel else 1)
         low, high = paddings.get(axis, (0, 0))
         window = Sliding(volume.shape[axis], 0, sizes[axis], stride, dilations.get(axis, 1), low, high)
-        windows[axis] = window = _counted(window, options)
+        windows[axis] = window = counted(window, options)
         if problem := _problem(window):
             name = f"axis {axis} ({volume.axes[axis]})"
             if max(low, high) >= window.extent:
@@ -142,7 +142,8 @@ def _sides(
     }
 
 
-def _counted(window: Sliding, options: Options) -> Sliding:
+def counted(window: Sliding, options: Options) -> Sliding:
+    """The window with its count, and the padding that a word asks for. Its length may be symbolic."""
     length, stride = window.length, window.stride
     if options.padding in ("same", "same-lower"):
         count = -(-length // stride)
@@ -153,7 +154,7 @@ def _counted(window: Sliding, options: Options) -> Sliding:
     if not options.ceil:
         return replace(window, count=room // stride + 1)
     count = -(-room // stride) + 1
-    return replace(window, count=count - ((count - 1) * stride >= length + window.low))
+    return replace(window, count=count - 1 if (count - 1) * stride >= length + window.low else count)
 
 
 def _problem(window: Sliding) -> str | None:

@@ -29,7 +29,7 @@ class Job:
     """A level that is ready to run, on any arrays of its volumes' shapes and types."""
 
     def __init__(self, level: Level, options: Options) -> None:
-        self.level, self._threads = level, options.threads
+        self.level, self.options = level, options
         self.step = step = make_step(level.operation, options.device)
         self.types = [result.dtype for result in step.results]
         self.shown = tuple(np.argsort(level.order).tolist())
@@ -50,7 +50,7 @@ class Job:
             step.fill([*itertools.compress(inputs, step.reaches)], outs, self._whole)
             scratch.trim(TILE_BYTES)
         else:
-            outs = run_step(step, inputs, self._threads or threads)
+            outs = run_step(step, inputs, self.options.threads or threads)
         return Outcome([out.transpose(self.shown) for out in outs], self.level.warnings)
 
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import os
 import pickle
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from poolcli.errors import ArgumentError, DataError
+from poolcli.errors import ArgumentError, DataError, FileError, PoolError, PoolWarning
 from poolcli.model.arguments import parse_shape
 from poolcli.model.volume import Shape, Volume
-from poolcli.options import Command, Options, parse_options
+from poolcli.options import KEYWORD_ALIASES, TABLE, Command, Options, as_keywords, parse_options
 from poolcli.plan.indices import plan_indices, plan_saved_gradient, plan_unpooling
 from poolcli.plan.plan import Input, Level
 from poolcli.plan.planner import make_plan
@@ -35,18 +38,15 @@ _PLANNERS: dict[Task, Callable[..., Level]] = {
     "saved backward": plan_saved_gradient,
     "unpool": plan_unpooling,
 }
-_SIZES = {"kernel", "factor", "size"}
-_UNPOOL_KEYWORDS = _SIZES | {
-    "stride",
-    "padding",
-    "dilation",
-    "ceil",
-    "axes",
-    "channel_axis",
-    "dims",
-    "preset",
-    "threads",
-}
+_ARRAY_KEYWORDS = (
+    *KEYWORD_ALIASES,
+    *(name for name, option in TABLE.items() if option.last_caller == "arrays"),
+)
+_SIZES = ("kernel", "factor", "size")
+UNPOOL_KEYWORDS = (
+    *(*_SIZES, "stride", "padding", "dilation", "ceil"),
+    *("axes", "channel_axis", "dims", "preset", "threads"),
+)
 
 
 class Outcome(NamedTuple):
@@ -78,16 +78,19 @@ class Call:
 
     @functools.cached_property
     def options(self) -> Options:
-        given = dict(self.keywords)
+        return self.parse()
+
+    def parse(self, **for_files: Any) -> Options:
+        """`for_files` replace keywords that a plain array does not take."""
+        given = {name: value for name, value in self.keywords.items() if name not in for_files}
         shape = (
             parse_shape(given.pop("shape"), "shape") if self.task in ("saved backward", "unpool") else None
         )
-        if self.task == "unpool":
-            for keyword in given.keys() - _UNPOOL_KEYWORDS:
-                raise ArgumentError(f"This call has no keyword {keyword}. See its help() for those it has.")
-            if all(given.get(name) is None for name in _SIZES):
-                given["kernel"] = 1
-        options = parse_options(_COMMANDS.get(self.task, "pool"), self.method, given, "arrays")
+        for keyword in given.keys() - (UNPOOL_KEYWORDS if self.task == "unpool" else _ARRAY_KEYWORDS):
+            raise ArgumentError(f"This call has no keyword {keyword}. See its help() for those it has.")
+        if self.task == "unpool" and all(given.get(name) is None for name in _SIZES):
+            given["kernel"] = 1
+        options = parse_options(_COMMANDS.get(self.task, "pool"), self.method, given | for_files, "files")
         return replace(options, shape=shape)
 
     def plan(self, volumes: Sequence[Volume], options: Options | None = None) -> Level:
@@ -104,3 +107,26 @@ def volume_of(shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> Vo
     if volume.defect:
         raise DataError(f"The array cannot be pooled: {volume.defect}")
     return volume
+
+
+@contextlib.contextmanager
+def in_keywords() -> Iterator[None]:
+    """Messages are written with flags, which a Python caller knows as keywords."""
+    try:
+        yield
+    except FileError as error:
+        error.problem = as_keywords(error.problem)
+        error.args = error.path, error.problem
+        raise
+    except PoolError as error:
+        error.args = (as_keywords(str(error)),)
+        raise
+
+
+def warn(messages: Iterable[str]) -> None:
+    """At the caller's own line, however many of our frames and PyTorch's lie between."""
+    for message in messages:
+        level, frame = 1, inspect.currentframe()
+        while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("poolcli", "torch"):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(as_keywords(message), PoolWarning, stacklevel=level)

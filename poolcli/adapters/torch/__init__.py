@@ -1,0 +1,58 @@
+"""PyTorch tensors. Each task is a registered operator, so autograd, torch.compile and export can see it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from poolcli.adapters.torch import gradients
+from poolcli.adapters.torch.computing import compute
+from poolcli.adapters.torch.keywords import as_text
+from poolcli.adapters.torch.shapes import fake
+from poolcli.run.calls import Outcome, Task
+
+_NAMES: dict[Task, str] = {
+    "pool": "pool",
+    "indices": "pool_with_indices",
+    "fractions": "fractions",
+    "backward": "pool_backward",
+    "saved backward": "backward_from_indices",
+    "unpool": "unpool",
+}
+_ARGUMENTS = "(Tensor first, Tensor? second, SymInt[] shape, str? method, str keywords)"
+
+
+def _register() -> torch.library.Library:
+    """Not with custom_op, whose first call spends seconds on importing the compiler, in each worker."""
+    library = torch.library.Library("poolcli", "DEF")
+    for task, name in _NAMES.items():
+        returns = "(Tensor, Tensor)" if task == "indices" else "Tensor"
+        library.define(f"{name}{_ARGUMENTS} -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
+        library.impl(name, partial(compute, task), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"poolcli::{name}", partial(fake, task), lib=library)
+        torch.library.register_autograd(
+            f"poolcli::{name}",
+            partial(gradients.differentiate, task),
+            setup_context=partial(gradients.save, task),
+            lib=library,
+        )
+    return library
+
+
+_library = _register()  # The operators last as long as it does.
+
+
+def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
+    """torch.compile traces this. The operator issues the warnings, so that compiled code does too."""
+    first, second = torch.as_tensor(given[0]), torch.as_tensor(given[1]) if len(given) > 1 else None
+    method, shape = method if method is None else str(method).lower(), []
+    if task == "unpool" and type(keywords["shape"]) is torch.Size:  # Its lengths may be symbolic.
+        shape = [*keywords.pop("shape")]
+    trains = first.requires_grad and torch.is_grad_enabled()
+    saves_indices = task == "pool" and trains and method in ("max", "min")
+    operator = getattr(torch.ops.poolcli, _NAMES["indices" if saves_indices else task]).default
+    results = operator(first, second, shape, method, as_text(keywords))
+    return Outcome(results[:1] if saves_indices else results if task == "indices" else [results], ())

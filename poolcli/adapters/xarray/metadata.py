@@ -1,0 +1,120 @@
+"""A DataArray's coordinates and attributes. Attributes are judged as those of HDF5 and Zarr arrays are."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray
+
+from poolcli.formats import attributes
+from poolcli.model.geometry import Geometry, IndexMap, Placement
+from poolcli.model.units import length_unit
+from poolcli.model.volume import Volume
+from poolcli.plan.plan import Level
+
+_NAMING_COORDINATES = ("coordinates", "grid_mapping")
+"""A file's output lacks the arrays that these name, and a DataArray keeps them."""
+
+
+def described(array: Any, volume: Volume) -> Volume:
+    """With the voxel size that evenly spaced coordinates show, and what the attributes say."""
+    coordinates = [array.coords.variables.get(dim) for dim in array.dims]
+    placements = tuple(Placement(_spacing(each)) for each in coordinates)
+    space = [coordinates[axis] for axis in volume.spatial_axes if placements[axis].spacing]
+    units = {length_unit(str(each.attrs.get("units", each.attrs.get("unit")))) for each in space}
+    volume = replace(volume, geometry=Geometry(placements, units.pop() if len(units) == 1 else None))
+    return attributes.with_attributes(
+        volume, {str(name): _plain(value) for name, value in array.attrs.items()}
+    )
+
+
+def _spacing(coordinate: Any) -> float | None:
+    if (
+        coordinate is None
+        or coordinate.dtype.kind not in "iuf"
+        or coordinate.ndim != 1
+        or coordinate.size < 2
+    ):
+        return None
+    values = coordinate.to_numpy().astype(float)
+    even, step = np.linspace(values[0], values[-1], values.size, retstep=True)
+    return abs(float(step)) if abs(values - even).max() < abs(step) / 100 else None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [*map(_plain, value)]
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def true_attributes(old: Mapping[Hashable, Any], output: Volume) -> dict[Hashable, Any]:
+    """Those that still hold, as the very objects, and those that were brought up to date."""
+    now = attributes.attributes_for(output)[0] | attributes.grid_attributes(output)
+    if "_FillValue" in now:
+        now.setdefault("missing_value", now["_FillValue"])
+    kept = {}
+    for name, value in old.items():
+        if value is None or name in _NAMING_COORDINATES or (name == "description" and str(value) == ""):
+            kept[name] = value
+        elif str(name) in now:
+            new, plain = now[str(name)], _plain(value)
+            kept[name] = value if new is value or repr(new) == repr(plain) or _are_equal(new, plain) else new
+    return kept | ({"offset": now["offset"]} if "offset" in now else {})
+
+
+def _are_equal(new: Any, old: Any) -> bool:
+    return isinstance(new, int | float | list) and new == old
+
+
+def off_the_grid(old: Mapping[Hashable, Any], volume: Volume) -> dict[Hashable, Any]:
+    """The attributes that hold on any grid."""
+    entries = {
+        name: attributes.attribute_entry(volume, str(name), _plain(value)) for name, value in old.items()
+    }
+    return {
+        name: old[name] for name, entry in entries.items() if entry.attribute is not None and not entry.axes
+    }
+
+
+def moved_coordinates(array: Any, level: Level) -> dict[Hashable, Any]:
+    """Less those, such as names, that have no value between two voxels."""
+    output = level.output
+    moved = {
+        dim: placement.index_map.step * np.arange(count) + placement.index_map.shift
+        for dim, length, count, placement in zip(
+            array.dims, array.shape, output.shape, output.geometry.placements, strict=False
+        )
+        if (count, placement.index_map) != (length, IndexMap())
+    }
+    merged = {dim for dim, window in zip(array.dims, level.windows, strict=True) if window.most_taps > 1}
+    coordinates = {}
+    for name, coordinate in array.coords.items():
+        variable = coordinate.variable
+        for dim in moved.keys() & variable.dims:
+            variable = variable if variable is None else _at(variable, dim, moved[dim], dim in merged)
+        if variable is not None:
+            coordinates[name] = variable = variable.copy(deep=False)
+            if moved.keys() & (variable.dims or array.dims):
+                variable.attrs, variable.encoding = off_the_grid(coordinate.attrs, output), {}
+    return coordinates
+
+
+def _at(variable: Any, dim: Hashable, places: np.ndarray, is_merged: bool) -> Any:
+    """Linear between neighbours, and beyond the ends."""
+    length, kind = variable.sizes[dim], variable.dtype.kind
+    is_number = kind in "iufmM" or (kind == "O" and hasattr(variable.to_numpy().flat[0], "calendar"))
+    if not (places % 1).any() and 0 <= places.min() <= places.max() < length and (is_number or not is_merged):
+        return variable.isel({dim: places.astype(int)})
+    if not is_number:
+        return None
+    variable = variable.to_base_variable()
+    if kind in "mM" and variable.dtype.itemsize == 8 and isinstance(variable.dtype, np.dtype):
+        variable = variable.astype(np.promote_types(variable.dtype, f"{kind}8[us]"))
+    wide = variable.astype(float) if kind in "iuf" else variable
+    before = np.clip(np.floor(places), 0, max(length - 2, 0)).astype(int)
+    low, high = wide.isel({dim: before}), wide.isel({dim: np.minimum(before + 1, length - 1)})
+    result = low + (high - low) * xarray.Variable([dim], places - before)
+    return result.astype(variable.dtype) if kind == "f" else result
