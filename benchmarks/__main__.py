@@ -14,6 +14,7 @@ SECTIONS = {
     "cases": "arrays",
     "others": "arrays",
     "scaling": "arrays",
+    "training": "training",
     "sweep": "sweep",
     "means": "grids",
     "filters": "grids",

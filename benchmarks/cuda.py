@@ -75,6 +75,7 @@ CASES = [
     Case("avg", IMAGES, 2, 2, backward=True),
     Case("max", IMAGES, 3, 2, 1, backward=True),
     Case("max", IMAGES, 3, 2, 1, channels_last=True, backward=True),
+    Case("max", (2, 16, 96, 96, 96), 3, 2, backward=True),
     Case("avg", IMAGES, size=1),
     Case("avg", (1, 1, 32, 32, 32), 2, 2),
     Case("mode", VOLUME, 2, 2, dtype="uint32"),
@@ -164,6 +165,20 @@ def time_backward(case: Case, copy_rate: float) -> None:
     )
 
 
+def time_training(case: Case) -> None:
+    """Both passes through autograd, each library saving what it likes."""
+    x, options, theirs = random_input(case)[0].requires_grad_(), options_of(case), torch_pooling(case)
+    assert theirs
+    dzdy = torch.randn_like(theirs(x))
+    steps = [
+        lambda pooling=pooling: torch.autograd.grad(pooling(x), x, dzdy)[0]
+        for pooling in (lambda x: pool(x, **options), theirs)
+    ]
+    torch.testing.assert_close(*(step() for step in steps), atol=1e-3, rtol=1e-3)
+    ours, their_time = map(microseconds, steps)
+    print(f"| {case} | {ours:.0f} | {their_time:.0f} | {their_time / ours:.2f} |", flush=True)
+
+
 def time_host_arrays() -> None:
     x = np.random.default_rng(0).random(VOLUME[2:], np.float32)
     print("\n| NumPy in and out, 256x512x512 float32 | cuda, ms | cpu, ms |\n| --- | --- | --- |")
@@ -214,6 +229,10 @@ def main() -> None:
     for case in CASES:
         if case.backward:
             time_backward(case, copy_rate)
+    print("\n| Training step | poolcli, µs | PyTorch, µs | Speed-up |\n" + "| --- " * 4 + "|")
+    for case in CASES:
+        if case.backward:
+            time_training(case)
     time_host_arrays()
     with tempfile.TemporaryDirectory() as folder:
         time_files(Path(folder))
