@@ -34,6 +34,7 @@ FOLDER = "/"
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _SNIFF_BYTES = 4096
 _importing = threading.RLock()
+_SERIES_NAME = re.compile(r"[0-9]+(-[0-9]+)?")
 _SERIAL_NAME = re.compile(r"[^.]*[0-9][^.]*|.*\.[0-9]+")
 _BIDS_LABEL_ENDINGS = ("_dseg", "_mask")
 
@@ -294,7 +295,8 @@ def locate(spelled: str, pick: str | None = None) -> Location:
     colons = (at for at in range(len(os.path.splitdrive(spelled)[0]), len(spelled)) if spelled[at] == ":")
     for at in () if os.path.lexists(spelled) else colons:
         entry, inline = _BY_SUFFIX.get(known_suffix(spelled[:at])), spelled[at + 1 :]
-        if (entry and entry.picked_by) or os.path.isfile(spelled[:at]):
+        is_series = _SERIES_NAME.fullmatch(inline) and os.path.isdir(spelled[:at])
+        if (entry and entry.picked_by) or os.path.isfile(spelled[:at]) or is_series:
             if inline and pick:
                 raise UsageError(f"{spelled} names its array already, so leave out --dataset and --series.")
             return Location(spelled, Path(spelled[:at]), inline or pick)
