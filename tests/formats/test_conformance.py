@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import replace
 
+import imagecodecs
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
 from tests.command import skip_if_tensorstore_cannot_raise
 from tests.formats.harness import as_laid_out, describe, read, write
+from tests.formats.slice_files import write_pictures, write_series
 
 pytestmark = pytest.mark.slow
 
@@ -139,3 +141,46 @@ def test_a_file_cut_short_is_an_error_or_loses_nothing(tmp_path, name, compress)
         else:
             np.testing.assert_array_equal(values, as_laid_out(array, layout))
     assert refused >= 20
+
+
+READ_ONLY = {
+    "png-slices": (write_pictures, ["?", "u1", "u2"]),
+    "jpeg-slices": (lambda folder, array: write_pictures(folder, array, ".jpg"), ["u1"]),
+    "dicom": (write_series, ["u1", "i1", "u2", "i2"]),
+}
+
+
+def test_every_format_that_is_only_read_is_covered():
+    assert set(READ_ONLY) == {entry.name for entry in registry.FORMATS if entry.written_as}
+
+
+def stored_values(folder, name, array):
+    """Write a format that is only read. JPEG's values are those that a second decoder finds."""
+    READ_ONLY[name][0](folder, array)
+    if name != "jpeg-slices":
+        return array
+    return np.array([imagecodecs.imread(folder / f"slice_{8 + z}.jpg") for z in range(len(array))])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for name in READ_ONLY for dtype in READ_ONLY[name][1]]
+)
+@pytest.mark.parametrize("shape", [(5, 7, 9), (6, 5, 3), (3, 5, 1), (1, 6, 4)])
+def test_a_stack_that_is_only_read_comes_back_exactly(tmp_path, name, dtype, shape):
+    expected = stored_values(tmp_path, name, noise(shape, dtype))
+    source, values = read(tmp_path)
+    np.testing.assert_array_equal(values, expected, strict=True)
+    assert (registry.input_format(tmp_path).name, source.volume.axes) == (name, "zyx")
+    assert set(source.files) == {tmp_path, *tmp_path.iterdir()}
+    assert pickle.loads(pickle.dumps(source.volume)) == source.volume
+
+
+@pytest.mark.filterwarnings("ignore:::pydicom")
+@pytest.mark.parametrize("name", READ_ONLY)
+def test_a_slice_cut_short_is_an_error(tmp_path, name):
+    stored_values(tmp_path, name, noise((3, 20, 30), "u1"))
+    content = (victim := max(tmp_path.iterdir())).read_bytes()
+    for length in np.linspace(0, len(content) - 8, 25, dtype=int):
+        victim.write_bytes(content[:length])
+        with pytest.raises(InputError):
+            read(tmp_path)

@@ -146,7 +146,7 @@ class _SeriesSource(DecodedStack):
         inflated = [
             3 * header.length
             for header, coding in files.items()
-            if header.syntax == uid.DeflatedExplicitVRLittleEndian and coding.count > 1
+            if header.syntax == uid.DeflatedExplicitVRLittleEndian and coding.frame_count > 1
         ]
         held_bytes = _BYTES_PER_FRAME * len(self._frames) + max(inflated, default=0)
         self.access = replace(self.access, held_bytes=held_bytes)

@@ -35,7 +35,7 @@ class Coding(NamedTuple):
     high_bit: int
     photometric: str
     planar: bool
-    count: int
+    frame_count: int
 
     @classmethod
     def of(cls, header: Header) -> Coding:
@@ -81,12 +81,12 @@ def check_pixels(header: Header, coding: Coding) -> None:
             place.given, f"{place} {problem}, which poolcli cannot read. Convert it with dcm2niix."
         )
     if is_native:
-        is_whole = header.length >= coding.count * coding.frame_bytes
+        is_whole = header.length >= coding.frame_count * coding.frame_bytes
     else:
-        is_whole = len(header.fragments) >= coding.count
+        is_whole = len(header.fragments) >= coding.frame_count
     if not is_whole:
         raise place.damaged("it ends inside its pixels")
-    if is_native and header.length >= (coding.count + 1) * coding.frame_bytes > 1:
+    if is_native and header.length >= (coding.frame_count + 1) * coding.frame_bytes > 1:
         raise place.damaged("it holds more pixels than its header describes")
 
 
@@ -102,16 +102,16 @@ class Decoder:
         codec = _CODECS.get(header.syntax)
         with header.place.opened("its pixels do not decode") as file:
             if codec:
-                one_each = len(header.fragments) == coding.count
+                one_each = len(header.fragments) == coding.frame_count
                 file.seek(header.fragments[index] if one_each else header.offset)
                 content = (
                     next(encaps.generate_fragments(file))
                     if one_each
-                    else encaps.get_frame(file, index, number_of_frames=coding.count)
+                    else encaps.get_frame(file, index, number_of_frames=coding.frame_count)
                 )
                 values = _decompressed(codec, content, coding)
             elif header.syntax == uid.DeflatedExplicitVRLittleEndian:
-                pixels = self._shared(header, file) if coding.count > 1 else parse(file)[1].read()
+                pixels = self._shared(header, file) if coding.frame_count > 1 else parse(file)[1].read()
                 stored = np.frombuffer(pixels, "u1", coding.frame_bytes, index * coding.frame_bytes)
                 values = _interleaved(stored.view(coding.dtype), coding, coding.planar)
             else:

@@ -66,7 +66,7 @@ class Frame(NamedTuple):
         return Scaling(slope[0], self.fields.get("RescaleIntercept", (0.0,))[0])
 
     def __str__(self) -> str:
-        if self.coding.count > 1:
+        if self.coding.frame_count > 1:
             return f"frame {self.number + 1}"
         instance = self.numbers("InstanceNumber", 1)
         return f"image {instance[0]:.0f}" if instance else str(self.header.place)
@@ -179,12 +179,14 @@ def frames_of(header: Header) -> Iterator[Frame]:
     coding = Coding.of(header)
     first = Frame(header, coding, 0, header.fields)
     if header.frames:
-        if len(header.frames) != coding.count:
-            raise header.place.damaged(f"it describes {len(header.frames)} of its {coding.count} frames")
+        if len(header.frames) != coding.frame_count:
+            raise header.place.damaged(
+                f"it describes {len(header.frames)} of its {coding.frame_count} frames"
+            )
         yield from (Frame(header, coding, at, header.fields | own) for at, own in enumerate(header.frames))
-    elif coding.count == 1:
+    elif coding.frame_count == 1:
         yield first
-    elif first.is_placed and (offsets := first.numbers("GridFrameOffsetVector", coding.count)):
+    elif first.is_placed and (offsets := first.numbers("GridFrameOffsetVector", coding.frame_count)):
         for at, position in enumerate(
             first.position + np.outer(np.subtract(offsets, offsets[0]), normal(first))
         ):
@@ -194,7 +196,7 @@ def frames_of(header: Header) -> Iterator[Frame]:
     else:  # Only the first frame has a position, if any has.
         fields = header.fields | {"ImagePositionPatient": ()}
         held = max(len(header.fragments), header.length // max(coding.frame_bytes, 1), 1)
-        yield from (Frame(header, coding, at, fields) for at in range(min(coding.count, held)))
+        yield from (Frame(header, coding, at, fields) for at in range(min(coding.frame_count, held)))
 
 
 def _split(frames: list[Frame]) -> Iterator[Series]:
