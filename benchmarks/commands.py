@@ -24,6 +24,7 @@ from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, milliseconds
 
 GIB, QUARTER_GIB, SMALL_SCAN = (512, 1024, 1024), (512, 512, 512), (96, 128, 128)
 HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Other peers"]
+FLOOR = "floor"  # A contender that is no peer, and whose output means nothing.
 Command = Callable[[Path], Sequence[object]]
 
 
@@ -78,8 +79,9 @@ def _contest(
         return seconds
 
     timer(OURS)  # Compiles the kernel.
-    times = race({name: lambda name=name: timer(name) for name in commands}, rounds, list(commands)[1:])
-    check(outputs)
+    peers = [name for name in list(commands)[1:] if name != FLOOR]
+    times = race({name: lambda name=name: timer(name) for name in commands}, rounds, peers)
+    check({name: path for name, path in outputs.items() if name != FLOOR})
     return {name: Usage(times[name], peaks[name]) for name in commands}
 
 
@@ -201,7 +203,14 @@ def regions(folder: Path) -> dict[str, Table]:
 
 
 def zarr(folder: Path) -> dict[str, Table]:
-    table = Table(HEADER, [])
+    table, floors = Table(HEADER, []), Table(["Job", OURS, "Its floor", "Ratio"], [])
+
+    def add(label: str, contenders: Mapping[str, Command], rounds: int) -> None:
+        usages = _contest(folder, ".zarr", contenders, rounds)
+        ours, floor = usages[OURS].seconds, usages.pop(FLOOR).seconds
+        table.rows.append(_row(label, usages))
+        floors.rows.append([label, f"{ours:.2f} s", f"{floor:.2f} s", f"{ours / floor:.2f}"])
+
     source, store = volumes.write(folder / "in.tif", GIB, "uint16"), folder / "in.zarr"
     for label, codec in (("blosc-lz4, the default", ()), ("zstd", ("--compress", "zstd"))):
         layout = ("--chunks", peer_job.CHUNK, *codec)
@@ -209,15 +218,19 @@ def zarr(folder: Path) -> dict[str, Table]:
         compressor = json.dumps(json.loads((store / "0" / "zarr.json").read_text())["codecs"][1])
         contenders = {
             OURS: _ours(source, "pyramid", "--levels", peer_job.PYRAMID_LEVELS, *layout),
-            "ngff-zarr (Dask)": _peer("ngff_zarr", source, "DASK_BIN_SHRINK", compressor),
-            "ngff-zarr (ITK-Wasm)": _peer("ngff_zarr", source, "ITKWASM_BIN_SHRINK", compressor),
+            FLOOR: _peer("floor", source, compressor),
+            "acquire-zarr": _peer("acquire_zarr", source, compressor, "chunks"),
+            "acquire-zarr in shards": _peer("acquire_zarr", source, compressor, "shards"),
+            "ngff-zarr": _peer("ngff_zarr", source, "DASK_BIN_SHRINK", compressor),
         }
-        table.rows.append(
-            _row(f"Pyramid of a 1 GiB `.tif`, {label}", _contest(folder, ".zarr", contenders, 3))
-        )
-        contenders = {OURS: _ours(store), "tensorstore": _peer("tensorstore_driver", store)}
-        table.rows.append(_row(f"1 GiB Zarr to Zarr, {label}", _contest(folder, ".zarr", contenders)))
-    return {"zarr": table}
+        add(f"Pyramid of a 1 GiB `.tif`, {label}", contenders, 4)
+        contenders = {
+            OURS: _ours(store),
+            FLOOR: _peer("floor", store, compressor),
+            "tensorstore": _peer("tensorstore_driver", store),
+        }
+        add(f"1 GiB Zarr to Zarr, {label}", contenders, 7)
+    return {"zarr": table, "floors": floors}
 
 
 # The command, with the counting of labels switched off.

@@ -30,6 +30,8 @@ JOBS = {
     "`.npy`": ("in.npy", HALVE, "out.npy"),
     "Zarr": ("in.zarr", HALVE, "out.zarr"),
     "pyramid of a `.tif`": ("in.tif", ("pyramid",), "out.zarr"),
+    "pyramid of Zarr": ("in.zarr", ("pyramid",), "out.zarr"),
+    "pyramid to `.ome.tif`": ("in.tif", ("pyramid",), "out.ome.tif"),
 }
 
 

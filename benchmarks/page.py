@@ -25,6 +25,7 @@ PACKAGES = (
     "scikit-image",
     "niimath",
     "ngff-zarr",
+    "acquire-zarr",
 )
 
 
