@@ -79,6 +79,6 @@ bench-cuda: $(CUDA_READY)
 # Without poolcli's format libraries, which these tests must not need.
 $(CUDA_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet click hypothesis platformdirs pytest rich $$($(PYTHON) -c \
+	$(CUDA_VENV)/bin/python -m pip install --quiet click google-crc32c hypothesis platformdirs pytest rich tensorstore $$($(PYTHON) -c \
 		"import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['cuda'])")
 	touch $@

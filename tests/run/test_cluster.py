@@ -126,6 +126,19 @@ def test_the_output_equals_the_local_one(tmp_path, monkeypatch, cluster, submitt
     assert_as_local(tmp_path, arguments, name)
 
 
+@pytest.mark.parametrize("method", ["avg", "max"])
+def test_a_pyramid_is_exact_through_totals(tmp_path, cluster, caplog, method):
+    np.save("in.npy", values := np.random.default_rng(8).integers(0, 9, VALUES.shape, "u2"))
+    arguments = ["pyramid", "--method", method, "--levels", 5, "--ignore", 0, *POOL[1:], *CHUNKS, "in.npy"]
+    with caplog.at_level("INFO", "poolcli"):
+        invoke(*arguments, "out.zarr", "--scheduler", cluster.address)
+    assert "Stage 1 is level" in caplog.text
+    for level in (3, 4):
+        expected = oracle.pool(values, oracle.by_factor(values.shape, [2**level] * 3), method, ignore=0)
+        oracle.assert_matches(zarr.open_array(f"out.zarr/{level}")[...], expected)
+    assert_as_local(tmp_path, arguments, "out.zarr")
+
+
 def test_few_blocks_are_in_flight_and_a_scheduler_file_serves(cluster, submitted):
     invoke(*POOL, *CHUNKS, "--threads", 1, "--scheduler", cluster.file, "in.npy", "out.zarr")
     assert len(submitted) > 12

@@ -84,6 +84,23 @@ def test_the_command(tmp_path, flags, device):
     oracle.assert_matches(np.load(tmp_path / "out.npy"), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "method", "skipping"),
+    [("u2", "avg", {}), ("i8", "avg", {"ignore": 0}), ("f4", "avg", {"nan": "omit"}), ("u2", "max", {})],
+)
+def test_a_pyramid_is_exact(tmp_path, dtype, method, skipping):
+    tensorstore = pytest.importorskip("tensorstore")
+    np.save(source := tmp_path / "in.npy", x := voxels((5, 7, 18), dtype, 0))
+    options = {"axes": "zyx", "factor": 2, "levels": 4, "chunks": 2, "memory": "2K", "threads": 1, **skipping}
+    assert (
+        poolcli.pyramid(source, tmp_path / "out.zarr", method, device="cuda", **options)["device"] == "cuda"
+    )
+    for level in range(1, 4):
+        stored = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/out.zarr/{level}"})
+        expected = oracle.pool(x, oracle.by_factor(x.shape, [2**level] * 3), method, **skipping)
+        oracle.assert_matches(stored.result().read().result(), expected)
+
+
 @needs_gpu
 def test_a_volume_of_many_pieces(tmp_path):
     x = voxels((201, 500, 511), "u2", 0)
