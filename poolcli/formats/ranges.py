@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from poolcli.formats.base import Source
+from poolcli.formats.base import Source, codec_threads
 from poolcli.model.grid import Grid
 from poolcli.model.volume import Region, Volume, region_shape
 
@@ -17,6 +17,7 @@ _SAMPLE_BYTES = 16 * 2**20
 _BLOCK_BYTES = 2**20
 _FEWEST_BLOCKS = 4
 _BYTES_AT_ONCE = 8 * 2**20
+_REMOTE_READERS = 8  # Each read waits for a round trip.
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -25,14 +26,11 @@ def channel_count(volume: Volume) -> int:
     return 1 if axis is None else volume.shape[axis]
 
 
-def measure_ranges(levels: Iterable[Source], count: int, readers: int = 1) -> list[tuple[float, float]]:
-    """The least and greatest stored value of each of `count` channels, widened where those are the same.
-
-    Up to `readers` reads may wait at once.
-    """
+def measure_ranges(levels: Iterable[Source], count: int) -> list[tuple[float, float]]:
+    """The least and greatest stored value of each of `count` channels, widened where those are the same."""
     lows, highs = np.full(count, np.inf), np.full(count, -np.inf)
     for source in levels:
-        for channels, low, high in _sampled_ranges(source, readers):
+        for channels, low, high in _sampled_ranges(source):
             lows[channels], highs[channels] = np.fmin(lows[channels], low), np.fmax(highs[channels], high)
         if source.volume.colour:
             lows[:], highs[:] = lows.min(), highs.max()  # Separate ranges would change the hues.
@@ -42,9 +40,10 @@ def measure_ranges(levels: Iterable[Source], count: int, readers: int = 1) -> li
     ]
 
 
-def _sampled_ranges(source: Source, readers: int) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+def _sampled_ranges(source: Source) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     regions = list(_regions(source))
     block_bytes = math.prod(region_shape(regions[0])) * source.volume.dtype.itemsize
+    readers = _REMOTE_READERS if source.access.is_remote else codec_threads.get() or 1
     readers = min(_BYTES_AT_ONCE // block_bytes, readers, len(regions))
     if readers < 2:
         yield from map(partial(_range_in, source), regions)

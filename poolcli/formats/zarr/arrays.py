@@ -18,6 +18,7 @@ import numpy as np
 from poolcli.errors import InputError, damaged, missing_extra, one_line, without_secrets
 from poolcli.formats.base import MAX_METADATA_BYTES, Source, codec_threads
 from poolcli.formats.zarr.chunking import Chunking
+from poolcli.formats.zarr.chunks import SHUFFLES, ChunkFiles, Undecodable
 from poolcli.formats.zarr.store import METADATA_FILES, Json, Node, array_files, as_object, read_file
 from poolcli.model.access import Access
 from poolcli.model.grid import chunk_batches
@@ -51,7 +52,6 @@ _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _COMPRESSORS = {2: ("blosc", "zstd", "gzip", "zlib", "bz2"), 3: ("blosc", "zstd", "gzip")}
 _LEVELS = {"zstd": range(-131072, 23), "bz2": range(1, 10)}
 _BLOSC_NAMES = ("blosclz", "lz4", "lz4hc", "snappy", "zlib", "zstd")
-_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 
 
 @dataclass(frozen=True)
@@ -70,14 +70,14 @@ class Codec:
         if type(level) is not int or level not in _LEVELS.get(name, range(10)):
             level = 6  # It is what zlib means by -1.
         blosc_name, shuffle = settings.get("cname"), settings.get("shuffle")
-        if shuffle not in _SHUFFLES:
-            shuffle = _SHUFFLES[shuffle] if type(shuffle) is int and 0 <= shuffle <= 2 else "shuffle"
+        if shuffle not in SHUFFLES:
+            shuffle = SHUFFLES[shuffle] if type(shuffle) is int and 0 <= shuffle <= 2 else "shuffle"
         return cls(name, level, blosc_name if blosc_name in _BLOSC_NAMES else "lz4", shuffle, crc)
 
     def as_v2(self) -> Json:
         if self.name != "blosc":
             return {"id": self.name, "level": self.level}
-        return {"id": "blosc", **self._blosc_settings(), "shuffle": _SHUFFLES.index(self.shuffle)}
+        return {"id": "blosc", **self._blosc_settings(), "shuffle": SHUFFLES.index(self.shuffle)}
 
     def as_v3(self, itemsize: int) -> Json:
         if self.name == "blosc":
@@ -400,6 +400,9 @@ class ZarrSource(Source):
         self._per_file = chunking.per_file
         clipped = tuple(map(min, self._chunks, volume.storage_shape))
         self.access = coding_access(clipped, chunking, volume.dtype.itemsize, path)
+        self._chunk_files = ChunkFiles.of(path, array.spec().to_json(include_defaults=True)["metadata"])
+        if self._chunk_files:
+            self.access = self._chunk_files.access(volume.shape)
 
     def watched_files(self, region: Region = ()) -> Iterator[AnyPath | str]:
         metadata = (folder / name for folder in self.metadata_folders for name in METADATA_FILES[:-1])
@@ -442,6 +445,11 @@ class ZarrSource(Source):
                     yield self.volume.to_storage(region)
 
     def read(self, region: Region, out: np.ndarray) -> None:
+        if self._chunk_files:
+            with contextlib.suppress(Undecodable):  # tensorstore says what is wrong.
+                fill = self._array.fill_value
+                self._chunk_files.read(region, out, 0 if fill is None else fill)
+                return
         with file_errors(self._path, "a chunk is damaged or cut short"):
             for batch, part in batches(region, self._chunks, out):
                 # Unlike read(), this decodes into the caller's buffer.

@@ -17,7 +17,6 @@ from poolcli.model.metadata import Entry, Fact
 from poolcli.model.volume import Channel, Scaling, Volume
 
 _COLOURS = ("FF0000", "00FF00", "0000FF", "FFFFFF", "FF00FF", "00FFFF", "FFFF00")
-_READERS = 8  # Each read of a remote store waits for a round trip.
 _CHANNEL_DEFAULTS = {"active": True, "coefficient": 1, "family": "linear", "inverted": False}
 _MEASURED = "poolcli_measured"
 """In the `omero` of an image whose input said nothing of its channels: the windows that came from the data."""
@@ -150,7 +149,7 @@ def with_windows(omero: Json, levels: Iterable[Source]) -> Json:
     channels = omero["channels"]
     if all("window" in channel for channel in channels):
         return omero
-    ranges = measure_ranges(levels, len(channels), _READERS)
+    ranges = measure_ranges(levels, len(channels))
     windows = [{"min": low, "max": high, "start": low, "end": high} for low, high in ranges]
     channels = [{"window": window} | channel for channel, window in zip(channels, windows, strict=True)]
     return omero | {"channels": channels} | ({_MEASURED: windows} if _MEASURED in omero else {})

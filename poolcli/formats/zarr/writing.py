@@ -21,6 +21,7 @@ from poolcli.formats.fitting import RGB, MovedFrom, arrange_by_letter, choose_co
 from poolcli.formats.zarr import arrays
 from poolcli.formats.zarr.arrays import Codec, ZarrSource
 from poolcli.formats.zarr.chunking import Chunking, choose_chunking
+from poolcli.formats.zarr.chunks import ChunkFiles
 from poolcli.formats.zarr.display import image_label_for, omero_for, with_windows
 from poolcli.formats.zarr.geometry import describe_grid
 from poolcli.formats.zarr.reading import ZarrHeader
@@ -115,13 +116,17 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         fill = attributes_for(level, base64_fill=zarr_format == 3)[0].get("_FillValue")
         own = ({} if fill is None else {"_FillValue": fill}) | grid_attributes(level)
         files = arrays.new_metadata(zarr_format, level, clipped, codec, dimension_names, own)
+        if chunk_files := ChunkFiles.of(target.path, [*files.values()][-1]):
+            access = chunk_files.access(level.shape)
+        else:
+            access = arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize, target.path)
         image = ImagePlan(version, ome, attributes, layouts[0] if layouts else None)
         layouts.append(
             Layout(
                 level,
                 moved_from,
                 files=(target.path.name,),
-                access=arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize, target.path),
+                access=access,
                 compressed=codec is not None,
                 warnings=warnings,
                 details=LevelPlan(str(number), clipped, files, image if level is levels[-1] else None),
@@ -243,8 +248,12 @@ class ZarrSink(Sink):
         self._plan: LevelPlan = layout.details
         self._path = path
         self._array = _open_planned(self._plan, path)
+        self._chunk_files = ChunkFiles.of(path / self._plan.name, self._plan.metadata)
 
     def encode(self, region: Region, block: np.ndarray) -> None:
+        if self._chunk_files:
+            self._chunk_files.write(region, block)
+            return
         for batch, part in arrays.batches(region, self._plan.chunking.per_file, block):
             try:
                 self._write(batch, part)
