@@ -17,9 +17,18 @@ from scipy.spatial.transform import Rotation
 
 from poolcli.errors import InputError, ResourceError
 from poolcli.formats import registry
-from tests.command import invoke, report, spawn
+from tests.command import invoke, needs_symlinks, report, spawn
 from tests.formats.harness import read
-from tests.formats.slice_files import ORIGIN, SECRETS, dataset, item, save, write_enhanced, write_series
+from tests.formats.slice_files import (
+    ORIGIN,
+    SECRETS,
+    dataset,
+    decimals,
+    item,
+    save,
+    write_enhanced,
+    write_series,
+)
 
 SYNTAXES = [
     *(uid.ImplicitVRLittleEndian, uid.ExplicitVRBigEndian, uid.DeflatedExplicitVRLittleEndian),
@@ -135,6 +144,7 @@ def test_each_slice_has_its_own_rescaling(tmp_path):
     np.testing.assert_array_equal(read(tmp_path)[1], expected, strict=True)
 
 
+@pytest.mark.slow
 def test_a_tilted_gantry_is_a_shear(tmp_path):
     paths = write_series(tmp_path / "ct", noise(4, 6, 8), (1, 0, 0, 0, 0.96, -0.28), RescaleIntercept=-1000)
     invoke("avg", "--factor", 2, tmp_path / "ct", tmp_path / "half.nii")
@@ -146,11 +156,39 @@ def test_a_tilted_gantry_is_a_shear(tmp_path):
     np.testing.assert_allclose(TO_RAS @ half.affine @ (3, 2, 1, 1), (*centre, 1), atol=1e-4)
 
 
+@pytest.mark.parametrize("suffix", ["nii", "nrrd", "mgh", "h5", "zarr", "ome.tif", "mrc"])
+def test_an_output_keeps_a_shear_or_names_its_loss(tmp_path, suffix):
+    write_series(tmp_path / "ct", noise(), (1, 0, 0, 0, 0.96, -0.28))
+    done = report("convert", tmp_path / "ct", output := tmp_path / f"ct.{suffix}")
+    assert "sheared by 16.3 degrees" in done["warnings"][0]
+    if suffix in ("zarr", "ome.tif", "mrc"):
+        assert {"orientation", "position"} <= set(done["metadata_dropped"])
+    else:
+        placed = by_itk(output) if suffix == "nrrd" else calibrated(output)
+        expected = np.column_stack([(0.5, 0, 0, 0), (0, 0.768, -0.224, 0), (0, 0, 2.5, 0), (*ORIGIN, 1)])
+        np.testing.assert_allclose(TO_RAS @ placed[1], expected, atol=1e-4)
+
+
 def test_positions_rounded_to_two_decimals(tmp_path):
     write_series(
         tmp_path, noise(9, 2, 2), each=lambda z: {"ImagePositionPatient": [0, 0, round(z * 0.3125, 2)]}
     )
     assert read(tmp_path)[0].volume.placement("z").spacing == 0.3125
+
+
+def test_an_oblique_series_with_positions_in_tenths_stays_square(tmp_path):
+    row, column, normal = Rotation.from_euler("x", 8, degrees=True).as_matrix()
+    positions = np.outer(range(12), 3 * normal).round(1) + 0.0063
+    write_series(
+        tmp_path / "mr",
+        noise(12, 4, 4),
+        (*row, *column),
+        each=lambda z: {"ImagePositionPatient": decimals(positions[z])},
+    )
+    assert not read(tmp_path / "mr")[0].warnings
+    invoke("convert", tmp_path / "mr", tmp_path / "mr.nii")
+    placed = (TO_RAS @ by_itk(tmp_path / "mr.nii")[1])[:3] @ np.array([(0, 0, z, 1) for z in range(12)]).T
+    np.testing.assert_allclose(placed.T, positions, atol=0.1)
 
 
 def test_an_enhanced_file(tmp_path):
@@ -245,6 +283,7 @@ def only(odd, **elements):
     [
         (at(0, 2, 6, 8, 10), "missing a slice: there are 4 mm between image 4 and image 3, not 2"),
         (at(0, 2, 4, 6, 8.5), "uneven slice spacing"),
+        (at(0, 2, 4, 6, 8.2), "uneven slice spacing"),
         (at(0, 2, 4, 8, 12), "uneven slice spacing"),
         (at(0, 2, 2, 4, 6), "repeated slice"),
         (only(2, ImagePositionPatient=[0, 0, ORIGIN[2] + 5]), "shifted sideways"),
@@ -262,6 +301,14 @@ def only(odd, **elements):
 def test_what_cannot_be_placed_is_refused(tmp_path, each, message):
     write_series(tmp_path, noise(), each=each)
     with pytest.raises(InputError, match=f"series 3 .*{message}.*dcm2niix"):
+        read(tmp_path)
+
+
+@needs_symlinks
+def test_a_slice_that_was_never_fetched(tmp_path):
+    (last := write_series(tmp_path, noise())[-1]).unlink()
+    last.symlink_to(tmp_path / "annex")
+    with pytest.raises(InputError, match=f"{last.name} links to a file that is not there"):
         read(tmp_path)
 
 

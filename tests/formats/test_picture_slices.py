@@ -86,6 +86,21 @@ def test_an_odd_slice_is_refused_by_name(tmp_path, odd):
         read(tmp_path)
 
 
+def test_printing_inks_are_not_taken_for_colours_and_alpha(tmp_path):
+    write_pictures(tmp_path, [Image.new("CMYK", (7, 6))] * 2, ".jpg")
+    with pytest.raises(InputError, match=r"slice_8\.jpg: it is CMYK"):
+        read(tmp_path)
+
+
+def test_stray_files(tmp_path):
+    write_pictures(tmp_path, noise())
+    touch(tmp_path, "._slice_8.png", "Thumbs.db", "scan.log", "overview.jpg")
+    np.testing.assert_array_equal(read(tmp_path)[1], noise())
+    Image.fromarray(noise()[0]).save(tmp_path / "overview.png")
+    with pytest.raises(InputError, match=r"overview\.png"):
+        read(tmp_path)
+
+
 def test_no_changed_byte_of_a_png_goes_unseen(tmp_path):
     path = write_pictures(tmp_path, noise(2, 3, 3)) / "slice_9.png"
     content = path.read_bytes()
@@ -95,6 +110,7 @@ def test_no_changed_byte_of_a_png_goes_unseen(tmp_path):
             read(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     folder = write_pictures(tmp_path / "scan", noise(4, 6, 8), dpi=(300, 300))
     done = report("max", "--factor", 2, folder, "--out-dir", tmp_path / "out")

@@ -18,7 +18,7 @@ from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.choice import no_such_array, several_arrays
 from poolcli.formats.dicom.headers import Header, Place, is_multi_frame, read_header
 from poolcli.formats.dicom.pixels import Decoder, check_pixels
-from poolcli.formats.dicom.placing import place
+from poolcli.formats.dicom.placing import place, shear
 from poolcli.formats.dicom.series import Frame, Series, find_series, frames_of
 from poolcli.formats.registry import DICOM
 from poolcli.formats.slices import DecodedStack
@@ -29,6 +29,8 @@ from poolcli.model.volume import Scaling, Volume
 from poolcli.storage.location import stamp
 
 _BYTES_PER_FRAME = 2048
+_SLIGHTEST_SHEAR = 0.005
+"""In degrees. ITK reads a NIfTI file with less."""
 _ENTRIES = {
     "MRDiffusionSequence": "diffusion gradients",
     "ModalityLUTSequence": "modality LUT",
@@ -115,6 +117,10 @@ def _headers(places: Sequence[Place]) -> Iterator[Header]:
         elif each.path == each.given and codec_of(each.path):
             raise InputError(each.path, "it is a compressed archive of a DICOM file. Unpack it first.")
         elif each.path.suffix.lower() in DICOM.suffixes or _pattern(each) in patterns:
+            if not each.path.exists():
+                raise InputError(
+                    each.given, f"{each} links to a file that is not there. Fetch or restore it."
+                )
             raise each.damaged("it does not start as a DICOM file does")
 
 
@@ -142,6 +148,11 @@ class _SeriesSource(DecodedStack):
                 raise frame.header.place.damaged("its rescale slope or intercept is no use")
         self._decoder, self._rescales = Decoder(), series.scaling is None
         super().__init__(_describe(series, (len(times), len(times[0])), affine))
+        if (degrees := shear(affine)) > _SLIGHTEST_SHEAR:
+            self.warnings += (
+                f"Series {series.name} is sheared by {degrees:.3g} degrees, as by a tilted gantry. ITK and its "
+                "viewers read that from .nrrd, but not from NIfTI. For a square grid, convert it with dcm2niix.",
+            )
         # pydicom inflates a file whole, and it is held twice while its pixels are cut out.
         inflated = [
             3 * header.length

@@ -14,8 +14,10 @@ from poolcli.formats.dicom.series import SAME_PLACE, Frame, Series, by_position,
 from poolcli.model.geometry import FRAME_SIGNS
 
 _RIGHT_ANGLE = 2e-3
-# A slice may lie this far off the grid: a share of the step, or what rounding to two decimals explains.
-_JITTER, _ROUNDING, _MAX_ROUNDED_JITTER = 0.01, 0.015, 0.1
+# A slice may lie a share of the step off the grid, or a larger share if rounding explains it.
+_JITTER, _MAX_ROUNDED_JITTER = 0.01, 0.1
+_ROUNDING, _COARSE_ROUNDING = 0.015, 0.1
+_NEGLIGIBLE_PIXELS = 0.1
 _TIME_KEYS = (
     *("TemporalPositionIndex", "TemporalPositionIdentifier", "AcquisitionNumber"),
     *("DimensionIndexValues", "TriggerTime", "InstanceNumber"),
@@ -32,13 +34,19 @@ def place(series: Series) -> tuple[list[list[Frame]], np.ndarray]:
     try:
         _check_kind(series)
         places = by_position(series.frames)
+        slices = [frames[0] for frames in places]
         affine = np.eye(4)
-        affine[:3, :2] = _in_plane(first)
-        affine[:3, 2] = _step([frames[0] for frames in places])
-        affine[:3, 3] = places[0][0].position
+        affine[:3, :3] = _squared(np.column_stack([_in_plane(first), _step(slices)]), slices)
+        affine[:3, 3] = slices[0].position
         return _by_time(places), np.diag([*FRAME_SIGNS["LPS"], 1]) @ affine + 0.0
     except _Unplaced as error:
         raise InputError(first.header.place.given, f"series {series.name} {error}") from None
+
+
+def shear(affine: np.ndarray) -> float:
+    """By how many degrees two of the grid's axes at most miss a right angle."""
+    directions = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+    return float(np.degrees(np.arcsin(np.abs(np.triu(directions.T @ directions, 1)).max())))
 
 
 def _check_kind(series: Series) -> None:
@@ -89,10 +97,9 @@ def _step(frames: Sequence[Frame]) -> np.ndarray:
     if gaps.min() < SAME_PLACE:
         raise _Unplaced("has images side by side in one plane. Convert it with dcm2niix.")
     step = (positions[-1] - positions[0]) / len(gaps)
-    length = float(np.linalg.norm(step))
-    tolerance = max(_JITTER * length, min(_ROUNDING, _MAX_ROUNDED_JITTER * length))
+    tolerance = _tolerance(positions, step)
     strays = positions - positions[0] - np.outer(range(len(frames)), step)
-    if np.linalg.norm(strays, axis=1).max() <= tolerance:
+    if np.abs(strays).max() <= tolerance:
         return step
     if np.abs(strays @ direction).max() <= tolerance:
         raise _Unplaced("has slices that are shifted sideways against each other. Convert it with dcm2niix.")
@@ -111,6 +118,24 @@ def _step(frames: Sequence[Frame]) -> np.ndarray:
         f"has uneven slice spacing, from {gaps.min():.4g} mm to {gaps.max():.4g} mm {between}. "
         "Convert it with dcm2niix, which can resample it."
     )
+
+
+def _tolerance(positions: np.ndarray, step: np.ndarray) -> float:
+    """How far a coordinate may be off. Most scanners give two decimals or more, but older ones count in tenths."""
+    steps, length = np.diff(positions, axis=0), float(np.linalg.norm(step))
+    rounding = _COARSE_ROUNDING if np.allclose(steps, steps.round(1), rtol=0, atol=1e-3) else _ROUNDING
+    return max(_JITTER * length, min(rounding, _MAX_ROUNDED_JITTER * length))
+
+
+def _squared(steps: np.ndarray, slices: Sequence[Frame]) -> np.ndarray:
+    """Without the slight shear that rounded headers cause, for which ITK would refuse a NIfTI output."""
+    square = steps.copy()
+    for earlier, later in itertools.combinations(square.T, 2):
+        later -= earlier * (earlier @ later) / (earlier @ earlier)
+    rows, columns = slices[0].coding.shape[:2]
+    furthest = (np.abs(square - steps) @ (columns - 1, rows - 1, len(slices) - 1)).max()
+    allowed = _NEGLIGIBLE_PIXELS * np.linalg.norm(steps, axis=0).min()
+    return square if furthest <= allowed else steps
 
 
 def _by_time(places: list[list[Frame]]) -> list[list[Frame]]:
