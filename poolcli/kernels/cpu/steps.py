@@ -98,11 +98,13 @@ def make_step(operation: Operation) -> Step:
         return IndicesStep(operation)
     if operation.encoding.dtype.kind == "c":
         return ComplexStep(operation)
+    if operation.is_weighted and operation.method.votes:
+        from poolcli.kernels.cpu.weighted_mode import WeightedModeStep
+
+        return WeightedModeStep(operation)
     if operation.is_weighted:
         from poolcli.kernels.cpu import weighing
 
-        if operation.method.votes:
-            return weighing.WeightedModeStep(operation)
         if isinstance(operation, Gradient):
             return weighing.WeightedSpreadStep(operation)
         return weighing.WeightedStep(operation)

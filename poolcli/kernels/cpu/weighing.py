@@ -1,20 +1,24 @@
-"""The steps for weighted windows: means, sums, their gradients, and the mode."""
+"""The steps for weighted windows: means, sums and their gradients."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from poolcli.kernels.cpu.launch import Launcher
-from poolcli.kernels.cpu.specs import WeighedHeader, WeighSpec, WeightedModeSpec
+from poolcli.kernels.cpu.specs import WeighSpec
 from poolcli.kernels.cpu.tables import is_small, pitches
-from poolcli.kernels.scratch import address_of, scratch
-from poolcli.kernels.specs import pick_of
-from poolcli.kernels.tiling import TiledStep, dense_pitches, is_dense_from
+from poolcli.kernels.cpu.weights import (
+    Lines,
+    WeightTables,
+    weighed_axis,
+    weight_tables,
+)
+from poolcli.kernels.scratch import scratch
+from poolcli.kernels.tiling import TiledStep
 from poolcli.model.boxes import unsigned
 from poolcli.model.conversion import integer_range
 from poolcli.model.grid import relative
@@ -25,162 +29,15 @@ from poolcli.model.window import Sliding, Window, input_region, parts
 
 _FLOAT64 = np.dtype("float64")
 _KERNEL_TYPES = {np.dtype(code).name for code in "bBhHiIfd"}
-_SHORTEST_LINE = 32
 _MOST_PLAIN_TAPS = 24
 """So many float64 additions along each axis stay within the promised 1e-14 with no compensation."""
 _MOST_DIRECT_OVERLAP = 2
-_SLIVER = 0.01
 _NUMPY_TILE_BYTES = 2**22
 _CACHED_BYTES = 5 * 2**20
 _FEWEST_ROWS = 24
 _PADDING = 16
 _LEAST_UNCANCELLED, _LANCZOS_SIZES = 0.2, 1.35
 """The least ratio of a sum of weights to that of their sizes; and its usual inverse for one whole axis."""
-
-
-class _Axis(NamedTuple):
-    """For each output along an axis: its first input, how many it has, their weights, and their divisor."""
-
-    first: np.ndarray
-    counts: np.ndarray
-    weights: np.ndarray
-    divisors: np.ndarray
-
-
-@functools.lru_cache(maxsize=64)
-def _axis(window: Window, divides: bool) -> _Axis:
-    if isinstance(window, Spread):
-        return _transposed_axis(window, divides)
-    first, counts, weights, unit = window.weights()
-    # Unlike sum, cumsum adds in one order however many zeros follow.
-    divisors = weights.cumsum(axis=1)[:, -1] if divides else np.full(window.count, float(unit))
-    # Scaling by a power of two keeps whole weights exact, and a mean of finite values finite.
-    exponents = np.frexp(np.nextafter(divisors, 0))[1]
-    return _Axis(first, counts, np.ldexp(weights, -exponents[:, None]), np.ldexp(divisors, -exponents))
-
-
-def _transposed_axis(spread: Spread, divides: bool) -> _Axis:
-    forward, (first, counts, _) = _axis(spread.window, divides), spread.taps()
-    tap = np.arange(max(counts.max(), 1))
-    is_held = tap < counts[:, None]
-    outputs = np.where(is_held, first[:, None] + tap, 0)
-    taps = np.where(is_held, (np.arange(spread.count) + spread.skipped)[:, None] - forward.first[outputs], 0)
-    weights = np.where(is_held, forward.weights[outputs, taps] / forward.divisors[outputs], 0)
-    return _Axis(first, counts, weights, np.ones(spread.count))
-
-
-class _Tables(NamedTuple):
-    header: WeighedHeader
-    source_shape: Shape
-    target_shape: Shape
-    arrays: tuple[np.ndarray, ...]
-    addresses: tuple[int, ...]
-
-
-def _planes(axes: Sequence[_Axis], source_pitches: Shape, target_pitches: Shape) -> tuple[_Axis, np.ndarray]:
-    """The product of some axes as one, whose `first` has every tap's offset; and each output's offset."""
-    offsets: np.ndarray = np.zeros((1, 1), np.int64)
-    weights: np.ndarray = np.ones((1, 1))
-    divisors, targets = np.ones(1), np.zeros(1, np.int64)
-    for axis, source_pitch, target_pitch in zip(axes, source_pitches, target_pitches, strict=False):
-        shape = len(offsets) * len(axis.first), -1
-        own = (axis.first[:, None] + np.arange(axis.weights.shape[1])) * source_pitch
-        offsets = (offsets[:, None, :, None] + own[None, :, None, :]).reshape(shape)
-        weights = (weights[:, None, :, None] * axis.weights[None, :, None, :]).reshape(shape)
-        divisors = np.outer(divisors, axis.divisors).ravel()
-        targets = (targets[:, None] + np.arange(len(axis.first)) * target_pitch).ravel()
-    order = np.argsort(weights == 0, axis=1, kind="stable")
-    offsets, weights = (np.take_along_axis(each, order, axis=1) for each in (offsets, weights))
-    return _Axis(offsets, np.count_nonzero(weights, axis=1), weights, divisors), targets
-
-
-def _tables(
-    axes: Sequence[_Axis],
-    source_shape: Shape,
-    source_pitches: Shape,
-    target_pitches: Shape,
-    column_pitch: int,
-) -> _Tables:
-    for axis, length in zip(axes, source_shape, strict=True):
-        if (
-            axis.first.min() < 0
-            or (axis.first + axis.counts).max() > length
-            or (np.diff(axis.first[axis.counts > 0]) < 0).any()
-        ):
-            raise AssertionError(f"weights reach outside an axis of {length}")
-    *leading, rows, columns = axes
-    planes, plane_targets = _planes(leading, source_pitches, target_pitches)
-    # The gather takes four outputs at a time.
-    outputs, taps = columns.weights.shape
-    firsts, weights = np.zeros(outputs + 3, np.int64), np.zeros((outputs + 3, column_pitch))
-    firsts[:outputs], weights[:outputs, :taps] = columns.first, columns.weights
-    ring = 2 ** (rows.weights.shape[1] - 1).bit_length()
-    header = WeighedHeader(
-        planes=len(plane_targets),
-        plane_pitch=planes.weights.shape[1],
-        rows=len(rows.first),
-        row_pitch=rows.weights.shape[1],
-        source_pitch=source_pitches[-2],
-        target_pitch=target_pitches[-2],
-        length=source_shape[-1],
-        outputs=outputs,
-        column_pitch=column_pitch,
-        ring=ring,
-        ring_mask=ring - 1,
-        # Whole cache lines, and no power of two, which would put all rows in the same cache sets.
-        ring_pitch=(source_shape[-1] + column_pitch + 7) // 16 * 16 + 8,
-    )
-    arrays = (*planes, *rows, firsts, columns.counts, weights, columns.divisors, plane_targets)
-    return _with_arrays(
-        _Tables(header, source_shape, tuple(len(axis.first) for axis in axes), (), ()), header, arrays
-    )
-
-
-def _with_arrays(tables: _Tables, header: WeighedHeader, arrays: Sequence[np.ndarray]) -> _Tables:
-    held = tuple(map(np.ascontiguousarray, (np.array(header, np.int64), *arrays)))
-    return tables._replace(header=header, arrays=held, addresses=tuple(map(address_of, held)))
-
-
-class _Lines:
-    """Shows arrays to a kernel with two axes at least, and with short unpooled axes moved from last to first."""
-
-    def __init__(self, windows: Sequence[Window]) -> None:
-        line = len(windows) - 1
-        while line and windows[line].is_identity and windows[line].length < _SHORTEST_LINE:
-            line -= 1
-        self._order = (*range(line + 1, len(windows)), *range(line + 1))
-        self.moved = len(windows) - 1 - line
-
-    def arranged(self, windows: Sequence[Window]) -> tuple[Window, ...]:
-        return (Sliding.identity(1),) * (len(windows) == 1) + tuple(windows[axis] for axis in self._order)
-
-    def axis(self, given: int) -> int:
-        return self._order.index(given) + (len(self._order) == 1)
-
-    def view(self, array: np.ndarray) -> np.ndarray:
-        return np.atleast_2d(array.transpose(self._order))
-
-    def source(self, array: np.ndarray) -> np.ndarray:
-        view = self.view(array)
-        return view if is_dense_from(view, view.ndim - 1) else scratch.copy("lines", view)
-
-    def target(self, array: np.ndarray) -> np.ndarray:
-        view = self.view(array)
-        return (
-            view
-            if is_dense_from(view, view.ndim - 1)
-            else scratch.array("weighed lines", view.shape, view.dtype)
-        )
-
-    def deliver(self, target: np.ndarray, array: np.ndarray) -> None:
-        if not np.may_share_memory(target, array):
-            self.view(array)[...] = target
-
-    def table_bytes(self, windows: Sequence[Window], tile: Shape) -> int:
-        sizes = [(1, 1)] + [(tile[axis], windows[axis].most_taps) for axis in self._order]
-        planes = math.prod(size * taps for size, taps in sizes[:-2])
-        # They may be large beside those of plain windows, since each weight serves a whole row or plane.
-        return 2 * (2 * planes + sum(size * (taps + 4) for size, taps in sizes[-2:]))
 
 
 _Pass = tuple[bool, ...]
@@ -196,18 +53,18 @@ def _pass_tables(
     each_pass_divides: bool,
     pitches: tuple[Shape, Shape],
     column_pitch: int,
-) -> _Tables:
+) -> WeightTables:
     axes, lengths = [], []
     for axis, window in enumerate(windows):
         is_done = any(earlier[axis] for earlier in passes[:number])
         lengths.append(window.count if is_done else window.length)
-        own = _axis(window if passes[number][axis] else Sliding.identity(lengths[-1]), divides)
+        own = weighed_axis(window if passes[number][axis] else Sliding.identity(lengths[-1]), divides)
         if not each_pass_divides:
             own = own._replace(
-                divisors=_axis(window, divides).divisors if number == len(passes) - 1 else own.divisors
+                divisors=weighed_axis(window, divides).divisors if number == len(passes) - 1 else own.divisors
             )
         axes.append(own)
-    return _tables(axes, tuple(lengths), *pitches, column_pitch)
+    return weight_tables(axes, tuple(lengths), *pitches, column_pitch)
 
 
 class Weigher:
@@ -215,7 +72,7 @@ class Weigher:
 
     def __init__(self, windows: Sequence[Window], *, divides: bool, precise: bool) -> None:
         self._windows, self._divides = tuple(windows), divides
-        self._lines = _Lines(windows)
+        self._lines = Lines(windows)
         self.whole_axes = self._lines.moved
         *leading, line = arranged = self._lines.arranged(windows)
         # An axis that grows is weighed last, so that the others have fewer voxels to weigh.
@@ -518,103 +375,3 @@ class WeightedSpreadStep(TiledStep):
             target += self._fallback.floats("fallback", np.where(cancels, gradient, 0), target.shape, region)
         if counted is not None:
             np.copyto(target, 0, where=~counted[relative(region, around)])
-
-
-@functools.lru_cache(maxsize=64)
-def _mode_tables(
-    windows: tuple[Window, ...], pitches: tuple[Shape, Shape], slots: Shape, most_values: int
-) -> _Tables:
-    """Weights count in voxels here, since ties are judged in those."""
-    axes = []
-    for window in windows:
-        first, counts, weights, unit = window.weights()
-        axes.append(_Axis(first, counts, weights / unit, weights.cumsum(axis=1)[:, -1] / unit))
-    columns = axes[-1]
-    tables = _tables(axes, tuple(window.length for window in windows), *pitches, columns.weights.shape[1])
-    from_zero = [axis._replace(first=axis.first * 0) for axis in axes[:-2]]
-    plane_slots = _planes(from_zero, slots, slots)[0].first
-    # Vectors take four taps and four outputs at a time, and must not read past the end of a row.
-    (outputs, taps), length = columns.weights.shape, windows[-1].length
-    pitch = -(-taps // 4) * 4
-    starts = np.minimum(columns.first, max(length - pitch, 0))
-    shares = np.zeros((outputs + 3, 2 * pitch))
-    # Shares cannot tell a tie in a window that is a mere sliver.
-    scales = (columns.divisors > _SLIVER) / np.maximum(columns.divisors, _SLIVER)
-    places = (columns.first - starts)[:, None] + np.arange(taps)
-    np.put_along_axis(shares[:outputs], places, columns.weights * scales[:, None], axis=1)
-    middles = columns.first + (2 * columns.weights.cumsum(axis=1) < columns.divisors[:, None]).sum(axis=1)
-    hash_bits = most_values.bit_length() + 1
-    header = tables.header._replace(
-        share_pitch=pitch,
-        row_slots=slots[-2],
-        column_slots=slots[-1],
-        hash_shift=64 - hash_bits,
-        hash_mask=2**hash_bits - 1,
-    )
-    extras = plane_slots, np.pad(middles, (0, 3)), np.pad(starts, (0, 3)), shares[:, :pitch]
-    return _with_arrays(tables, header, (*tables.arrays[1:], *extras))
-
-
-class WeightedModeStep(TiledStep):
-    def __init__(self, operation: Operation) -> None:
-        super().__init__(operation)
-        self._windows, self._lines = operation.windows, _Lines(operation.windows)
-        self._launch = Launcher(operation.encoding)
-        self._itemsize = operation.encoding.dtype.itemsize
-        self._most_values = min(operation.most_voxels, 256**self._itemsize)
-        arranged = self._lines.arranged(self._windows)
-        self._groups = -(-arranged[-1].most_taps // 4)
-        is_short = self._groups == 1 and not is_small(self._windows)
-        self._spec = WeightedModeSpec(
-            self._launch.reader, self.kernel_type.name, pick_of(operation), is_short
-        )
-        self._rows = math.prod(window.most_taps for window in arranged[:-1]) + 2
-        slots = [0] * len(arranged)
-        in_order = dense_pitches([self._windows[axis].most_taps for axis in operation.tie_order])
-        for axis, pitch in zip(operation.tie_order, in_order, strict=True):
-            slots[self._lines.axis(axis)] = pitch
-        self._slots = tuple(slots)
-        self.dense_from = len(self.shape) - 1
-
-    def working_bytes(self, tile: Shape) -> int:
-        longest = max(window.span(size) for window, size in zip(self._windows, tile, strict=True))
-        copied = (self._input_voxels(tile) * self._itemsize + 8 * math.prod(tile)) * bool(self._lines.moved)
-        return (
-            (28 + 8 * self._groups) * self._rows
-            + 64 * self._most_values
-            + 4 * longest
-            + 16 * max(tile)
-            + copied
-            + 16 * self.table_bytes(tile)
-        )
-
-    def table_bytes(self, tile: Shape) -> int:
-        return self._lines.table_bytes(self._windows, tile)
-
-    def compute_tile(self, inputs: Sequence[np.ndarray], target: np.ndarray, region: Region) -> None:
-        source, lines = self._lines.source(inputs[0]), self._lines.target(target)
-        windows = self._lines.arranged(parts(self._windows, region))
-        tables = _mode_tables(windows, (pitches(source), pitches(lines)), self._slots, self._most_values)
-        head, rows, values = tables.header, 8 * self._rows, 8 * self._most_values
-        self._launch(
-            self._spec,
-            tables,
-            source,
-            lines,
-            item_bytes=(self._itemsize, self.kernel_type.itemsize),
-            dense_from=source.ndim - 1,
-            buffers=(
-                *[rows] * 4,
-                4 * head.length,
-                8 * head.outputs + 8,
-                8 * head.outputs + 24,
-                rows * self._groups,
-                8 * head.hash_mask + 8,
-                values,
-                values,
-                2 * values,
-            ),
-        )
-        if lines.dtype.kind == "f":
-            lines += 0  # Which of two zeros stands for both depends on the stage that settled a window.
-        self._lines.deliver(lines, target)
