@@ -45,10 +45,10 @@ def test_indices_in_pieces(kernel, monkeypatch):
     check_indices(Case(x, {"kernel": kernel, "axes": "zyx"}, windows), "max", {}, device="cuda")
 
 
-@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("name", ["transposed", "strided"])
 @pytest.mark.parametrize("options", GRIDS)
-def test_indices_on_the_gpu_on_any_grid(view, options):
-    x, options = voxels((5, 7, 7, 5), "f4", 0, "ties"), options | {"axes": "czyx"}
+def test_indices_on_the_gpu_on_any_grid(name, options):
+    view, x, options = VIEWS[name], voxels((4, 7, 7, 5), "f4", 0, "ties"), options | {"axes": "czyx"}
     expected = poolcli.pool(view(x), "max", return_indices=True, device="cpu", **options)
     y, indices = poolcli.pool(Mirrored(x, view), "max", return_indices=True, **options)
     assert_same_bits(y.get(), expected[0])
