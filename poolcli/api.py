@@ -212,19 +212,22 @@ def pool_file(
 
 
 def pyramid(
-    input: PathLike, output: PathLike, method: str | None = None, **options: Unpack[PyramidOptions]
+    input: PathLike,
+    output: PathLike | None = None,
+    method: str | None = None,
+    **options: Unpack[PyramidOptions],
 ) -> Report:
-    """Write a multiscale OME-Zarr.
+    """Write a multiscale OME-Zarr or OME-TIFF, or add levels to a store.
 
     Parameters
     ----------
     input, output : str or path
-        The output's name ends in .zarr.
+        The output's name ends in .zarr or .ome.tif. With `in_place=True` there is no output.
     method : str, optional
         "avg", "max", "min", "median" or "mode". By default it is "mode" for a file that declares labels, and
         "avg" unless the data look like a segmentation, which is an error.
     **options
-        `levels`, `factor`, and the others of `poolcli.keywords.PyramidOptions`.
+        `levels`, `factor`, `labels`, and the others of `poolcli.keywords.PyramidOptions`.
 
     Returns
     -------
@@ -350,14 +353,16 @@ def _reworded(report: Report) -> Report:
 
 
 def _on_files(
-    command: Command, source: PathLike, output: PathLike, method: str | None, given: dict[str, Any]
+    command: Command, source: PathLike, output: PathLike | None, method: str | None, given: dict[str, Any]
 ) -> Report:
-    for path in (source, output):
+    if given.get("in_place") and output is not None:
+        raise ArgumentError("With in_place=True the input is also the output, so give no other.")
+    for path in (source,) if given.get("in_place") else (source, output):
         if not isinstance(path, str | os.PathLike):
             raise ArgumentError(f"A path is needed, not a {type(path).__name__}. For an array, use pool.")
     with in_keywords():
         options = parse_options(command, method, given, "files")
-        report = _reworded(run(options, [os.fspath(source)], os.fspath(output)))
+        report = _reworded(run(options, [os.fspath(source)], None if output is None else os.fspath(output)))
     warn(report.cautions)
     return report
 

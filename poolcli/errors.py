@@ -28,6 +28,8 @@ def without_secrets(text: str) -> str:
 class PoolError(Exception):
     """The base of all poolcli errors."""
 
+    is_named = False
+
     def __init__(self, *texts: str) -> None:
         super().__init__(*map(without_secrets, texts))
 
@@ -109,6 +111,17 @@ def damaged_on(path: object, *kinds: type[Exception]) -> Iterator[None]:
         if isinstance(error, PoolError) or (isinstance(error, OSError) and error.errno):
             raise
         raise damaged(path, one_line(str(error)) or type(error).__name__) from error
+
+
+@contextlib.contextmanager
+def naming(path: object) -> Iterator[None]:
+    """Planning and kernels know of no file, so their errors get its name here, unless they have one."""
+    try:
+        yield
+    except (DataError, TooLittleMemory) as error:
+        if path is not None and not error.is_named:
+            error.args, error.is_named = (f"{without_secrets(str(path))}: {error}",), True
+        raise
 
 
 @contextlib.contextmanager

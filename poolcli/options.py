@@ -613,6 +613,9 @@ def _check(options: Options) -> None:
         )
     if options.command == "pyramid" and options.factor and any(each % 1 for each in options.factor.values):
         raise UsageError("A pyramid's --factor takes whole numbers. For another step, use resample first.")
+    for name in ("dtype", "region", "spacing", "unit", "ngff", "out_dir") if options.in_place else ():
+        if getattr(options, name) is not None:
+            raise UsageError(f"--in-place leaves level 0 as it is, so it takes no {flag_of(name)}.")
     if options.axes and options.channel_axis is not None:
         raise UsageError("--axes and --channel-axis both say which axes to pool; give one of them.")
     if options.dataset is not None and options.series is not None:

@@ -45,6 +45,9 @@ _VOLUME_KEYS = (
 _ALL = frozenset(Fact)
 _MOST_NAMED = 10
 
+Lost = list[list[Any] | None]
+"""For each level of an image: the input's values that it lacks, or None if they were not counted."""
+
 
 class AxisFormula(NamedTuple):
     letter: str
@@ -161,17 +164,23 @@ def make_report(
     plan: Plan,
     status: str,
     blocks_reused: int | None = None,
-    labels_lost: Sequence[list[Any] | None] = (),
+    lost: Sequence[Lost] = (),
     refusal: PoolError | None = None,
 ) -> Report:
-    """`labels_lost` has an entry for each level. `refusal` is why a dry run's real run would not begin."""
+    """`lost` has an entry for each image. `refusal` is why a dry run's real run would not begin."""
     options, first = plan.options, plan.levels[0]
-    labels_lost = labels_lost or [None] * len(plan.levels)
-    report = bare_report(options, None, None, status)
+    images = plan.images
+    lost = lost or [[None] * len(image.levels) for image in images]
+    labels_lost = lost[0]
+    report = bare_report(
+        next(each for each in images if not each.place.keeps_levels).options, None, None, status
+    )
     report["input"] = _describe_file(first.input, plan.inputs[0])
     report["output"] = _describe_output(plan)
-    report["memory_bytes"] = max(stage.schedule.memory for stage in plan.stages)
-    report["metadata_dropped"] = _metadata_dropped(plan)
+    report["memory_bytes"] = max((stage.schedule.memory for stage in plan.stages), default=0)
+    report["metadata_dropped"] = _all_dropped(images)
+    if plan.members or plan.place.inside:
+        report["images"] = [_image_fields(*each) for each in zip(images, lost, strict=True)]
     report["blocks_reused"] = blocks_reused if options.resume else None
     if options.command == "backward":
         report["dzdy"] = _describe_file(plan.inputs[1].volume, plan.inputs[1])
@@ -181,9 +190,7 @@ def make_report(
     if options.values:
         report["values"] = [*map(as_number, options.values.values)]
     if options.command == "pyramid":
-        report["levels"] = [
-            _level_fields(plan, at) | {"labels_lost": lost} for at, lost in enumerate(labels_lost)
-        ]
+        report["levels"] = _levels(plan, labels_lost)
     elif options.command != "convert":
         report.update(_window_fields(first, options), labels_lost=labels_lost[0])
         report.formulas = [
@@ -193,9 +200,35 @@ def make_report(
     if options.command == "pool" and options.stride is None and not options.stride_is_kernel:
         report.remarks = [NO_STRIDE_NOTE]
     report.remarks = [*report.remarks, *_overridden_sizes(plan)]
-    warnings = _warnings(plan, report["metadata_dropped"], labels_lost, refusal)
+    warnings = _warnings(images, report["metadata_dropped"], lost, refusal)
     report["warnings"] = [*dict.fromkeys(warnings), *report.remarks]
     return report
+
+
+def _image_fields(image: Plan, lost: Lost) -> dict[str, Any]:
+    method, described = image.options.method, describe_volume(image.stored(0))
+    return {
+        "name": image.place.inside,
+        "method": method.name if method and not image.place.keeps_levels else None,
+        **{key: described[key] for key in ("shape", "dtype", "axes", "voxel_size", "unit")},
+        **(
+            {"levels": _levels(image, lost)}
+            if image.options.command == "pyramid"
+            else {"labels_lost": lost[0]}
+        ),
+    }
+
+
+def _levels(image: Plan, lost: Lost) -> list[dict[str, Any]]:
+    return [_level_fields(image, at) | {"labels_lost": each} for at, each in enumerate(lost)]
+
+
+def _all_dropped(images: Sequence[Plan]) -> list[str]:
+    """A label image's losses are named as its own, unless they are its image's too. In place there are none."""
+    lost = [(each.place.label, _metadata_dropped(each)) for each in images if not each.options.in_place]
+    shared = {name for label, names in lost for name in names if not label}
+    own = {f"{name} of labels/{label}" for label, names in lost for name in names if name not in shared}
+    return sorted(shared | own)
 
 
 def _metadata_dropped(plan: Plan) -> list[str]:
@@ -217,30 +250,38 @@ def _metadata_dropped(plan: Plan) -> list[str]:
 
 
 def _warnings(
-    plan: Plan, dropped: list[str], labels_lost: Sequence[list[Any] | None], refusal: PoolError | None
+    images: Sequence[Plan], dropped: list[str], lost: Sequence[Lost], refusal: PoolError | None
 ) -> Iterator[str]:
-    for parts in (plan.inputs, plan.levels, [output.layout for output in plan.outputs]):
-        yield from (warning for part in parts for warning in part.warnings)
-    if plan.destination and plan.destination.format.needs_every_size:
-        yield from _invented_sizes(plan.levels[0].output)
+    for image in images:
+        for parts in (image.inputs, image.levels, [output.layout for output in image.outputs]):
+            yield from (warning for part in parts for warning in part.warnings)
+        if image.destination and image.destination.format.needs_every_size and not image.options.in_place:
+            yield from _invented_sizes(image.levels[0].output)
     if dropped:
         yield lacking(dropped)
-    if lossy := [at for at, lost in enumerate(labels_lost) if lost]:
-        lost = labels_lost[lossy[-1]] or []
-        where = f"Level {lossy[-1]}" if len(plan.levels) > 1 else "The output"
-        since = f" The first are lost at level {lossy[0]}." * (len(lossy) > 1)
-        yield f"{where} has lost {len(lost)} of the input's labels: {_some(lost)}.{since}"
+    lossy = [(image, each) for image, each in zip(images, lost, strict=True) if any(each)]
+    yield from (_labels_lost(*each) for each in lossy[:_MOST_NAMED])
+    if len(lossy) > _MOST_NAMED:
+        yield f"{len(lossy) - _MOST_NAMED} more images have lost labels; --json lists them."
     if refusal:
         yield f"The run would be refused. {refusal}"
 
 
 def plan_warnings(plan: Plan) -> list[str]:
     """Those that need no voxel."""
-    return [*_warnings(plan, _metadata_dropped(plan), (), None)]
+    return [*_warnings([plan], _metadata_dropped(plan), [[]], None)]
 
 
 def lacking(names: Sequence[str]) -> str:
     return f"The output lacks this metadata of the input: {_some(names)}."
+
+
+def _labels_lost(image: Plan, levels: Lost) -> str:
+    lossy, name = [at for at, lost in enumerate(levels) if lost], image.place.inside
+    lost = levels[lossy[-1]] or []
+    where = f"Level {lossy[-1]}" + f" of {name}" * bool(name) if len(levels) > 1 else name or "The output"
+    since = f" The first are lost at level {lossy[0]}." * (len(lossy) > 1)
+    return f"{where} has lost {len(lost)} of the input's labels: {_some(lost)}.{since}"
 
 
 def _some(items: Sequence[object]) -> str:

@@ -50,6 +50,7 @@ def act(command: Command, method: str | None, paths: Sequence[str], given: dict[
 
 def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
     is_batch = options.out_dir is not None or options.from_list is not None or options.recursive
+    is_batch |= options.in_place and len(paths) != 1
     inputs, output = (["X", "DZDY"], "DZDX") if options.command == "backward" else (["INPUT"], "OUTPUT")
     if options.out_name is not None and options.out_dir is None:
         raise UsageError("--out-name needs --out-dir.")
@@ -63,7 +64,7 @@ def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
         from poolcli.cli.batches import run_batch
 
         run_batch(options, paths, printer)
-    elif len(paths) - len(inputs) in ((0, 1) if options.explain else (1,)):
+    elif len(paths) - len(inputs) in ((0, 1) if options.explain or options.in_place else (1,)):
         _one(options, paths[: len(inputs)], paths[len(inputs) :], printer)
     else:
         advice = " For many inputs, give --out-dir." if len(paths) > 2 > len(inputs) else ""

@@ -43,7 +43,7 @@ def run_batch(options: Options, paths: Sequence[str], printer: Printer) -> None:
 
 
 def _inputs(options: Options, paths: Sequence[str]) -> list[str]:
-    if options.out_dir is None and not options.explain:
+    if options.out_dir is None and not (options.explain or options.in_place):
         raise UsageError(f"{'--recursive' if options.recursive else '--from-list'} needs --out-dir.")
     if (listing := options.from_list) is None:
         if not paths:

@@ -157,11 +157,14 @@ _add(
 )
 _add(
     "pyramid",
-    "Write a multiscale OME-Zarr; each level is --factor on the one before.",
+    "Write a multiscale OME-Zarr or OME-TIFF, or add levels to a store.",
     "pyramid",
     _PATHS,
     "stack.tif stack.ome.zarr",
     "--method mode --levels 4 --chunks 64 --resume labels.h5 labels.ome.zarr",
+    "--labels cells=mask.tif stack.tif s3://lab/stack.ome.zarr",
+    "--in-place plate.ome.zarr",
+    "slide.tif slide.ome.tif",
     "--explain stack.tif",
     default_method=_BY_THE_DATA,
 )

@@ -19,6 +19,7 @@ from poolcli.storage.local import is_closed_pipe
 Rows = Sequence[Sequence[str]]
 
 _MOST_CHANNELS = 8
+_MOST_IMAGES = 12
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -156,7 +157,8 @@ class Printer:
         elif self.quiet or status == "failed":
             return
         elif status == "skipped":
-            self._say(f"{source['path']}: skipped, since {output['path']} exists")
+            cause = "it has its levels" if output["path"] == source["path"] else f"{output['path']} exists"
+            self._say(f"{source['path']}: skipped, since {cause}")
         elif brief:
             self._say(
                 f"{source['path']} ({_shape(source['shape'])}) -> {output['path']} ({_shape(output['shape'])})"
@@ -183,6 +185,14 @@ class Printer:
         elif report.formulas:
             rows = [[axis.letter, axis.formula, _dropped(axis.dropped)] for axis in report.formulas]
             self._table(["axis", "pooled length", "at the edge"], rows)
+            self._say()
+        if images := report.get("images"):
+            rows = [
+                [each["name"] or ".", _shape(each["shape"]), each["dtype"], _work(each)]
+                for each in images[:_MOST_IMAGES]
+            ]
+            more = [[f"and {len(images) - len(rows):,} more", "", "", ""]] * (len(images) > len(rows))
+            self._table(["image", "shape", "type", "made by"], rows + more)
             self._say()
         if report["region"]:
             spans = zip(report["input"]["axes"], report["region"], strict=True)
@@ -237,6 +247,13 @@ class Printer:
         if self.as_json:
             failure = {"arrays": [], "status": "failed", "error": message}
             self._write(sys.stdout, json.dumps(describe_volume(None, path) | failure))
+
+
+def _work(image: dict[str, Any]) -> str:
+    if "levels" not in image:
+        return image["method"] or "a copy"
+    count = len(image["levels"])
+    return f"{image['method']}, {count} level{'s' * (count != 1)}" if image["method"] else "kept as it is"
 
 
 def _dropped(voxels: int) -> str:

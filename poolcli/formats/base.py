@@ -7,17 +7,20 @@ only be read has just the first.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from poolcli.model.access import Access
 from poolcli.model.volume import Region, Shape, Volume
 from poolcli.storage.remote import AnyPath
+
+if TYPE_CHECKING:
+    from poolcli.storage.amendment import Change
 
 MAX_METADATA_BYTES = 256 * 2**20
 
@@ -77,6 +80,52 @@ class Source(ABC):
         self.close()
 
 
+class StoredImage(NamedTuple):
+    """An image, or a label image, in a store."""
+
+    name: str
+    """Its path in its collection, or among its image's labels."""
+    path: AnyPath
+    levels: tuple[AnyPath, ...] = ()
+    """Empty for a bare array."""
+    native: object = None
+    labels: tuple[StoredImage, ...] = ()
+
+
+class Group(NamedTuple):
+    """What an output keeps of a group that holds images."""
+
+    attributes: dict[str, Any]
+    descriptions: dict[str, AnyPath]
+    """Files that are true only while the images' finest levels are as they were."""
+
+
+class Contents(NamedTuple):
+    images: tuple[StoredImage, ...]
+    groups: dict[str, Group]
+    """By their paths in the output."""
+    unused: tuple[str, ...]
+    """The ledger's names for all else in those groups."""
+    is_collection: bool
+    """It is a plate or the like, and not one image."""
+
+
+class Place(NamedTuple):
+    """Where an image goes in an output that holds several."""
+
+    inside: str = ""
+    beside: Layout | None = None
+    """The last level of the image that it labels, or else of the output's first image."""
+    label: str = ""
+    """Its name, if it is a label image."""
+    has_its_grid: bool = False
+    takes_its_axes: bool = False
+    existing: Any = None
+    """Its `StoredImage.native`, if it is there already and only gains levels."""
+    keeps_levels: bool = False
+    """It is there already, and stays as it is."""
+
+
 @dataclass(frozen=True)
 class Target:
     """What is asked of an output."""
@@ -96,6 +145,7 @@ class Target:
     """The user's chunk length for each shown axis of the volume given to `plan_output`; None: free."""
     shards: tuple[int | None, ...] | None = None
     ngff: str | None = None
+    place: Place = Place()
 
 
 @dataclass(frozen=True)
@@ -197,3 +247,17 @@ class StoreModule(PyramidModule, Protocol):
 
     def stored_bytes(self, layout: Layout, path: AnyPath, region: Region) -> int:
         """The size of the chunks that hold `region`, by which a resumed run tells that some are gone."""
+
+    def contents(self, path: AnyPath, pick: str | None) -> Contents:
+        """The images that the user means by this name, and the groups round them."""
+
+    def write_groups(
+        self, groups: Mapping[str, Group], images: Collection[str], layout: Layout, path: AnyPath
+    ) -> None:
+        """Write the groups round the `images` of the output at `path`. `layout` is of any of their levels."""
+
+    def check_amendable(self, images: Sequence[tuple[Place, Layout]], store: Path) -> None:
+        """Raise unless a store can take these images' levels. Each comes with its last level's layout."""
+
+    def amendments(self, images: Sequence[tuple[Place, Layout]], store: Path, pending: Path) -> list[Change]:
+        """The steps that bring them there from `pending`. After each, every image of the store is whole."""

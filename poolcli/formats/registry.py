@@ -67,7 +67,10 @@ class Format:
     level_axes: str = ""
     """The axes that its levels shrink, all by the same factor; empty if they may shrink any."""
     shares_writing: bool = False
-    """Many processes may write it at once, and a later run may carry on. It needs a StoreModule."""
+    """Many processes may write it at once, a later run may carry on, and it holds images side by side.
+
+    It needs a StoreModule.
+    """
     keeps_scaling: bool = False
     """An output of the input's format may keep its stored type and scaling."""
     needs_every_size: bool = False

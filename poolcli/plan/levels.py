@@ -21,19 +21,21 @@ from poolcli.plan.axes import resolve_axes, values_by_axis
 from poolcli.plan.grids import as_number, in_own_unit
 from poolcli.plan.like import arranged_like
 from poolcli.plan.plan import Level
-from poolcli.plan.windows import make_windows
+from poolcli.plan.windows import Given, make_windows
 
 # A scaled value matches --ignore within the precision of the float32 slope and intercept in a header.
 _SCALED_TOLERANCE = 1e-6
 
 
-def plan_pooling(given: Volume, options: Options, *, keep_scaling: bool = False) -> Level:
+def plan_pooling(
+    given: Volume, options: Options, *, keep_scaling: bool = False, follows: Given | None = None
+) -> Level:
     """With `keep_scaling`, the output can hold the input's stored type, slope and intercept."""
     method = options.method
     assert method
     check_values(given, options)
     whole, pooled, warnings, volume, region = resolve_axes(given, options)
-    windows, index_maps, inputs, outputs, grids = make_windows(volume, pooled, options)
+    windows, index_maps, inputs, outputs, grids = make_windows(volume, pooled, options, follows)
     is_padded = any(part.count < part.length or part.start for part in outputs)
     count_pad = options.count_pad and options.slides
     converts = method.grows or count_pad or options.dtype is not None or bool(options.values)

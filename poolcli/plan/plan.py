@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from poolcli.errors import UsageError
+from poolcli.errors import InputError, UsageError, reading
 from poolcli.formats import registry
-from poolcli.formats.base import Layout, Sink, Source
+from poolcli.formats.base import Group, Layout, Place, Sink, Source
 from poolcli.formats.raw import RawSink, RawSource
 from poolcli.formats.selection import Selection, access_within
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
 from poolcli.model.cascade import Cascade
+from poolcli.model.metadata import Entry
 from poolcli.model.operation import Copy, Operation, Unpooling
 from poolcli.model.step import Step
 from poolcli.model.volume import Region, Volume, region_shape
@@ -77,6 +78,11 @@ class Input:
             region=region,
         )
 
+    def with_unused(self, names: Iterable[str], *warnings: str) -> Input:
+        """With further metadata, which no output keeps."""
+        volume = replace(self.volume, entries=(*self.volume.entries, *map(Entry, names)))
+        return replace(self, volume=volume, warnings=(*self.warnings, *warnings))
+
     def cut(self, whole: Source) -> Source:
         return whole if self.region is None else Selection(whole, self.region, self.volume)
 
@@ -113,11 +119,30 @@ class Destination(NamedTuple):
             raise UsageError(
                 f"--resume needs an output whose name ends in {registry.PYRAMID_SUFFIX}, not {spelled!r}."
             )
+        if options.labels and not entry.shares_writing:
+            raise UsageError(
+                f"--labels needs an output whose name ends in {registry.PYRAMID_SUFFIX}, not {spelled!r}."
+            )
         if options.command == "pyramid" and suffix not in entry.pyramid_suffixes:
             formats = [entry] if entry.pyramid_suffixes else reversed(registry.FORMATS)
             endings = " or ".join(each.pyramid_suffixes[0] for each in formats if each.pyramid_suffixes)
             raise UsageError(f"pyramid needs an output whose name ends in {endings}, not {spelled!r}.")
         return destination
+
+    @classmethod
+    def in_place(cls, spelled: str, options: Options) -> Destination:
+        """The input itself, by its real path, since the work lies beside that."""
+        location = registry.locate(spelled, options.pick)
+        if isinstance(location.path, Url):
+            raise UsageError(f"{spelled}: --in-place needs a store on a disk. Write a new one without it.")
+        with reading(location.path):
+            entry = registry.input_format(location.path)
+        if not entry.shares_writing:
+            raise InputError(
+                location.path,
+                f"it is no OME-Zarr. In place of --in-place, give an output that ends in {registry.PYRAMID_SUFFIX}.",
+            )
+        return cls(location._replace(path=location.path.resolve()), entry, entry.suffixes[0])
 
     @property
     def path(self) -> AnyPath:
@@ -131,6 +156,8 @@ class Output:
     path: AnyPath
     format: registry.Format
     layout: Layout
+    inside: str = ""
+    """Its image's path in the output."""
     is_scratch: bool = False
     """It is an array in the output's format that a later stage reads, and no part of the output."""
 
@@ -143,7 +170,7 @@ class Output:
         return self.format.shares_writing
 
     def pending(self, workspace: Workspace) -> AnyPath:
-        return workspace.shared if self.is_scratch else workspace.pending
+        return workspace.shared if self.is_scratch else workspace.pending / self.inside
 
     def open(self, workspace: Workspace) -> Source:
         return self.format.pyramid.open_level(self.layout, self.pending(workspace))
@@ -272,6 +299,16 @@ class Plan:
     """None for arrays, whose blocks are views."""
     budget: Budget | None = None
     """What the stages' blocks were chosen for."""
+    place: Place = Place()
+    members: tuple[Plan, ...] = ()
+    """The output's further images. Their stages are among this plan's."""
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    """Those round the images, by their paths in the output."""
+
+    @property
+    def images(self) -> tuple[Plan, ...]:
+        """By `Stage.image`."""
+        return self, *self.members
 
     def stored(self, level: int) -> Volume:
         return self.outputs[level].volume if self.outputs else self.levels[level].output

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from poolcli.errors import DataError
 from poolcli.formats.registry import PYRAMID_SUFFIX
@@ -18,6 +19,63 @@ from poolcli.plan.plan import Level
 _LONGEST_TOP = 256
 # Headers hold float32, in which twice 0.1 and 0.2 need not agree.
 _TWICE = 2 * (1 - 1e-6)
+
+
+class Shrinking(NamedTuple):
+    """From one level to the next."""
+
+    factors: dict[str, int]
+    ceil: bool
+
+
+def shrinkings(levels: Sequence[Volume]) -> list[Shrinking] | None:
+    """What leads to each coarser level. None if one is no whole fraction of the level before."""
+    steps = []
+    for finer, coarser in itertools.pairwise(levels):
+        if coarser.axes != finer.axes:
+            return None
+        axes = [axis for axis in range(finer.ndim) if finer.shape[axis] != coarser.shape[axis]]
+        stated = [
+            coarser.geometry.placements[axis].step / finer.geometry.placements[axis].step for axis in axes
+        ]
+        counted = [finer.shape[axis] / coarser.shape[axis] for axis in axes]
+        for ratios, ceil in itertools.product((stated, counted), (True, False)):
+            factors = {axis: max(round(ratio), 1) for axis, ratio in zip(axes, ratios, strict=True)}
+            if all(
+                (finer.shape[axis] + (factor - 1) * ceil) // factor == coarser.shape[axis]
+                for axis, factor in factors.items()
+            ):
+                steps.append(Shrinking({finer.axes[axis]: factor for axis, factor in factors.items()}, ceil))
+                break
+        else:
+            return None
+    return steps
+
+
+def plan_following(base: Volume, steps: Sequence[Shrinking], options: Options) -> list[Level]:
+    """Levels 1 and on, by another pyramid's steps."""
+    levels: list[Level] = []
+    volume = base
+    for factors, ceil in steps:
+        lengths = dict(zip(volume.axes, volume.shape, strict=True))
+        # A whole window must fit, unless the last may be partial.
+        own = {
+            letter: each
+            for letter, each in factors.items()
+            if lengths.get(letter, 0) >= (2 if ceil else each)
+        }
+        own = own or {volume.axes[volume.spatial_axes[0]]: 1}
+        factor: PerAxis[Any] = PerAxis("--factor", tuple(own.values()), "".join(own))
+        levels.append(plan_pooling(volume, replace(_for_stored(options), factor=factor, ceil=ceil)))
+        volume = levels[-1].output
+    return levels
+
+
+def _for_stored(options: Options) -> Options:
+    """Less what level 0 has had applied."""
+    return replace(
+        options, axes=None, channel_axis=None, dims=None, spacing=None, unit=None, dtype=None, region=None
+    )
 
 
 def plan_base(volume: Volume, options: Options) -> Level:
@@ -41,9 +99,7 @@ def plan_coarser(
     if level_axes:
         given = _one_factor(base, given, options.factor, level_axes)
     candidates = [axis for axis, factor in given.items() if factor > 1] if given else pooled
-    options = replace(
-        options, axes=None, channel_axis=None, dims=None, spacing=None, unit=None, dtype=None, region=None
-    )
+    options = _for_stored(options)
     levels: list[Level] = []
     volume = base
     while (

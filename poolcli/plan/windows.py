@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
@@ -37,13 +38,21 @@ class Windows(NamedTuple):
     """For the axes whose windows come from a grid."""
 
 
-def make_windows(volume: Volume, pooled: tuple[int, ...], options: Options) -> Windows:
+Given = Mapping[int, Sliding | AxisGrid]
+"""By shown axis: the windows or grids of another volume, to be taken as they are."""
+
+
+def make_windows(
+    volume: Volume, pooled: tuple[int, ...], options: Options, given: Given | None = None
+) -> Windows:
     assert options.method
     slides = _sliding_windows(volume, pooled, options) if options.slides else {}
     if options.like_volume:
         grids = {axis: grid for axis, (_, grid) in match_like(volume, options.like_volume).items()}
     else:
-        grids = {} if options.slides else make_grids(volume, pooled, options)
+        grids = {} if options.slides or given is not None else make_grids(volume, pooled, options)
+    slides |= {axis: each for axis, each in (given or {}).items() if isinstance(each, Sliding)}
+    grids |= {axis: each for axis, each in (given or {}).items() if isinstance(each, AxisGrid)}
     for axis, each in grids.items():
         if each.defect:
             flag = "--like" if options.like_volume else options.sizes.option

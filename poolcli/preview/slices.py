@@ -99,7 +99,7 @@ def read_slices(plan: Plan, sides: Sequence[Side], views: Sequence[View], pixels
 def _reopen(plan: Plan) -> Source:
     output = plan.outputs[-1]
     if output.is_shared or plan.options.command == "pyramid":
-        return output.format.pyramid.open_level(output.layout, output.path)
+        return output.format.pyramid.open_level(output.layout, output.path / output.inside)
     return registry.open_input(output.path)[1]
 
 

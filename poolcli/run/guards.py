@@ -11,10 +11,12 @@ from poolcli.formats import registry
 from poolcli.model.units import format_bytes
 from poolcli.options import Options
 from poolcli.plan.plan import Destination, Output, Plan, Spool
+from poolcli.run import stores
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import read_saved, refuse_saved_work
 from poolcli.run.overwrites import refuse_inputs
 from poolcli.storage import disk
+from poolcli.storage.amendment import Amendment
 from poolcli.storage.location import is_empty_folder
 from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.transaction import sweep
@@ -27,6 +29,10 @@ class OutputExists(OutputError):
 
 def is_done(destination: Destination, sources: Sequence[str], options: Options) -> bool:
     """Whether --skip-existing leaves the output. It checks what needs only names, and sweeps up leftovers."""
+    if options.in_place:  # Only its metadata tells.
+        if not options.explain:
+            stores.recover(destination)
+        return False
     last = registry.last_file(destination.path)
     if "\0" in str(last):
         raise OutputError(last, "a file name cannot hold a NUL character. Choose another.")
@@ -80,11 +86,13 @@ def _holds(destination: Destination, name: str) -> bool:
 def check(plan: Plan, opened: Sequence[OpenInput]) -> None:
     """Raise unless the run may begin."""
     output, options = plan.outputs[-1], plan.options
-    inputs = _refuse_open_inputs(output, opened)
+    inputs = _refuse_open_inputs(plan, opened)
     # A batch makes its folders, and a bucket needs none.
     if not (os.path.isdir(output.path.parent) or options.out_dir or isinstance(output.path, Url)):
         raise OutputError(output.path, f"the folder {output.path.parent} does not exist. Create it first.")
     _check_vacant(output, options)
+    if options.in_place:
+        stores.check_amendable(plan)
     if options.preview:
         _check_preview(Path(options.preview), inputs, options)
 
@@ -114,7 +122,10 @@ def commit(transaction: AnyTransaction, plan: Plan, replaces: bool) -> None:
     path = plan.outputs[-1].path
     with writing(path):
         try:
-            transaction.commit(replace=replaces)
+            if isinstance(transaction, Amendment):
+                stores.amend(transaction, plan)
+            else:
+                transaction.commit(replace=replaces)
         except FileExistsError:
             raise OutputExists(path, "another run has just written it. Give --force to replace it.") from None
 
@@ -122,7 +133,7 @@ def commit(transaction: AnyTransaction, plan: Plan, replaces: bool) -> None:
 def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | None:
     """For a dry run: why the real one would not begin."""
     if plan.outputs:
-        _refuse_open_inputs(plan.outputs[-1], opened)
+        _refuse_open_inputs(plan, opened)
         try:
             check(plan, opened)
             read_saved(plan.destination, plan.options, opened)
@@ -132,12 +143,12 @@ def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | Non
     return None
 
 
-def _refuse_open_inputs(output: Output, opened: Sequence[OpenInput]) -> list[AnyPath]:
-    inputs = [path for each in opened for path in each.files]
+def _refuse_open_inputs(plan: Plan, opened: Sequence[OpenInput]) -> list[AnyPath]:
+    output, inputs = plan.outputs[-1], [path for each in opened for path in each.files]
     if isinstance(output.path, Url):
         with writing(output.path):
             _refuse_remote_inputs(output.path, inputs)
-    else:
+    elif not plan.options.in_place:
         refuse_inputs(_paths(output), inputs)
     return inputs
 
@@ -165,7 +176,7 @@ def _check_vacant(output: Output, options: Options) -> bool:
     with writing(output.path):
         if output.is_shared and not options.resume:
             refuse_saved_work(output.path)
-        taken = _taken(output)
+        taken = [] if options.in_place else _taken(output)
         if not taken or (output.format.is_folder and is_empty_folder(taken[0])):
             return False
         can_skip = not (options.force or options.skip_existing) and taken[-1] == _paths(output)[-1]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
 from typing import Self
 
 from poolcli.errors import InputError, reading
@@ -22,25 +21,19 @@ class OpenInput:
         entry, self.source = registry.open_input(location.path, location.pick, follow_links=follow_links)
         self.input = Input.of(location, entry, self.source)
         self._watched: Region | None = None
+        self._is_amended = False
         self.stamp = 0
 
-    def watch(self, region: Region | None = None) -> None:
-        """Note the state of the files that hold the region. For a store that takes a stat a chunk."""
-        self._watched = region or ()
+    def watch(self, region: Region | None = None, *, is_amended: bool = False) -> None:
+        """Note the state of the files that hold the region. For a store that takes a stat a chunk.
+
+        An image that `is_amended` is watched without its own metadata, which a run may rewrite and put back.
+        """
+        self._watched, self._is_amended = region or (), is_amended
         self.stamp = self._stamp()
 
     @classmethod
-    def each(cls, names: Sequence[str], options: Options) -> Iterator[Self]:
-        """The named inputs, and then the file of --like."""
-        for number, spelled in enumerate(names):
-            # --dataset is for X. DZDY names its own array, if it needs to.
-            location = registry.locate(spelled, None if number else options.pick)
-            yield cls(location, follow_links=options.follow_links)
-        if options.like is not None:
-            yield cls._like(options.like, options)
-
-    @classmethod
-    def _like(cls, spelled: str, options: Options) -> Self:
+    def like(cls, spelled: str, options: Options) -> Self:
         try:
             return cls(registry.locate(spelled), follow_links=options.follow_links)
         except SeveralArrays as error:
@@ -55,7 +48,10 @@ class OpenInput:
 
     def _stamp(self) -> int:
         with reading(self.input.path):
-            return stamp(self.source.watched_files(self._watched or ()))
+            files = self.source.watched_files(self._watched or ())
+            if self._is_amended:
+                files = (file for file in files if isinstance(file, str) or file.parent != self.input.path)
+            return stamp(files)
 
     def check_unchanged(self) -> None:
         if self._watched is not None and self._stamp() != self.stamp:

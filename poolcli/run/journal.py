@@ -98,8 +98,13 @@ def _has_head(folder: AnyPath) -> bool:
     return os.path.exists(folder / _HEAD) if isinstance(folder, Path) else (folder / _HEAD).is_file()
 
 
+def has_saved_work(output: AnyPath) -> bool:
+    return _has_head(resumable_folder(output))
+
+
 def refuse_saved_work(output: AnyPath) -> None:
-    if _has_head(folder := resumable_folder(output)):
+    if has_saved_work(output):
+        folder = resumable_folder(output)
         raise OutputError(
             output, f"an unfinished run has saved work for it. Give --resume to carry on, or remove {folder}."
         )
@@ -387,7 +392,8 @@ class DiskJournal(Journal):
     def _recall(self, plan: Plan, saved: Saved | None) -> None:
         """Take in the log, less the blocks that are gone and all that may have been made from them."""
         lost = self._replay()
-        void = set(range(min(lost) + 1, len(self._stages))) if lost else set()
+        first_lost = {self._stages[at].image: at for at in sorted(lost, reverse=True)}
+        void = {at for at, stage in enumerate(self._stages) if at > first_lost.get(stage.image, at)}
         if saved and saved.version < VERSION:
             void |= {at for at, stage in enumerate(self._stages) if _outdated_in_version_1(plan, stage)}
             void |= set(range(min([*void, len(saved.shared_stages(plan))]), len(self._stages)))

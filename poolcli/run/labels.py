@@ -22,6 +22,7 @@ from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
 from poolcli.plan.levels import check_values
 from poolcli.plan.plan import Input, Plan
+from poolcli.report import Lost
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,23 @@ def _has_fractions(given: Input, memory: int) -> bool:
     with given.open() as source, np.errstate(invalid="ignore"):
         blocks = itertools.islice(spread_blocks(source, memory), _MOST_BLOCKS)
         return any((block % 1 > 0).any() for block in blocks)
+
+
+def whole_type(given: Input, memory: int) -> np.dtype | None:
+    """For labels that are stored as floats or scaled: the integer type that holds them all."""
+    volume = given.volume
+    if volume.dtype.kind != "f" and not volume.scaling:
+        return None
+    (slope, intercept), largest = volume.scaling or (1, 0), 0.0
+    with reading(given.path), given.open() as source, np.errstate(invalid="ignore"):
+        for block in spread_blocks(source, memory):
+            values = block * np.float64(slope) + intercept
+            if (values % 1 != 0).any():
+                raise DataError(
+                    "it has values that are not whole numbers, so it holds no labels. Threshold it first."
+                )
+            largest = max(largest, abs(values).max())
+    return np.dtype("int32" if largest < 2**31 else "int64")
 
 
 def with_values(options: Options, given: Input, array: np.ndarray | None = None) -> Options:
@@ -217,25 +235,40 @@ class Census:
             self._values.pop((stage, side), None)
         self._is_full = any(values is None for values in self._values.values())
 
-    def lost(self, plan: Plan) -> list[list[Any] | None]:
-        """For each level: the input's values that it lacks, or None if they were not or could not be counted."""
-        lost: list[list[Any] | None] = [None] * len(plan.levels)
-        if plan.options.method and plan.options.method.votes and not self._is_full:
-            lost = [[] for _ in plan.levels]
-            for index, stage in enumerate(plan.stages):
-                if stage.counts_input:
-                    before, first = self._values.get((index, "in")), stage.operation
-                if stage.counts_output and stage.level is not None and before is not None:
-                    assert isinstance(first, Operation)
-                    after, kept = self._values.get((index, "out")), plan.levels[stage.level].output.scaling
-                    lost[stage.level] = _missing(before, after, first, kept)
+    def lost(self, plan: Plan) -> list[Lost]:
+        """For each image."""
+        voting = [
+            bool(each.options.method and each.options.method.votes and not self._is_full)
+            for each in plan.images
+        ]
+        lost: list[Lost] = [
+            [[] if votes else None for _ in each.levels]
+            for each, votes in zip(plan.images, voting, strict=True)
+        ]
+        levels = [each.levels for each in plan.images]
+        for index, stage in enumerate(plan.stages):
+            if stage.counts_input:
+                before, first = self._values.get((index, "in")), stage.operation
+            if stage.counts_output and voting[stage.image] and stage.level is not None and before is not None:
+                assert isinstance(first, Operation)
+                after, kept = (
+                    self._values.get((index, "out")),
+                    levels[stage.image][stage.level].output.scaling,
+                )
+                lost[stage.image][stage.level] = _missing(before, after, first, kept)
         return lost
 
 
 def count_cropped(plan: Plan, census: Census) -> None:
-    """Add the values of the input that lie outside the output's grid, where no stage reads."""
-    number, stage = next(((at, each) for at, each in enumerate(plan.stages) if each.counts_input), (0, None))
-    if not (stage and isinstance(operation := stage.operation, Operation) and (crop := plan.levels[0].crop)):
+    """Add the values of the inputs that lie outside the outputs' grids, where no stage reads."""
+    images = plan.images
+    for number, stage in enumerate(plan.stages):
+        if stage.counts_input and isinstance(stage.operation, Operation):
+            _count_cropped(images[stage.image], number, stage.operation, census)
+
+
+def _count_cropped(plan: Plan, number: int, operation: Operation, census: Census) -> None:
+    if not (crop := plan.levels[0].crop):
         return
     given = plan.inputs[0]
     rest, slabs = list(plan.levels[0].region or whole(given.volume.storage_shape)), []

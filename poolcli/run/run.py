@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from poolcli.errors import DataError, TooLittleMemory, UsageError, without_secrets
+from poolcli.errors import UsageError, naming
 from poolcli.formats.base import codec_threads
 from poolcli.model.volume import Volume
 from poolcli.options import Options
-from poolcli.plan.axes import resolve_axes
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Destination, Input, Plan
 from poolcli.plan.planner import make_plan
 from poolcli.report import Report, bare_report, make_report
-from poolcli.run import guards, labels
-from poolcli.run.inputs import OpenInput
+from poolcli.run import guards, labels, stores
+from poolcli.run.images import OpenImages
 from poolcli.run.journal import DiskJournal, open_journal, read_saved
 from poolcli.run.remote_journal import RemoteJournal
 from poolcli.run.sidecars import SidecarFiles, Sidecars
 from poolcli.run.stages import Progress, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
+from poolcli.storage.amendment import Amendment
 from poolcli.storage.remote import Url
 from poolcli.storage.transaction import Transaction
 from poolcli.storage.upload import AnyTransaction, RemoteTransaction
@@ -52,26 +52,24 @@ def run(
     A batch gives the input's sidecars, and `draw`, which is called in place of drawing a preview.
     """
     destination = None if output is None else Destination.parse(output, options)
+    if options.in_place:
+        destination, output, sidecar_files = Destination.in_place(sources[0], options), sources[0], None
     if destination and guards.is_done(destination, sources, options):
         return bare_report(options, sources[0], output, "skipped")
     budget = budget or make_budget(options)
     codec_threads.set(budget.threads)
-    with contextlib.ExitStack() as stack, _naming(" and ".join(sources)):
-        opened = [stack.enter_context(each) for each in OpenInput.each(sources, options)]
-        inputs = [each.input for each in opened[: len(sources)]]
-        _watch(opened, len(sources), options)
-        options = _completed(options, inputs[0], opened[-1].input)
-
+    with naming(" and ".join(sources)), OpenImages(sources, options, destination) as images:
+        options, opened = images.options, images.opened
         saved = None if options.explain else read_saved(destination, options, opened)
         options = saved.options if saved else options
-        plan = make_plan(
-            options, inputs, destination, saved.budget if saved else _with_disk(budget, destination)
-        )
+        plan = images.plan(options, saved.budget if saved else _with_disk(budget, destination))
         plan = saved.carried_on(plan, budget) if saved else plan
         sidecars = Sidecars(sidecar_files or SidecarFiles(), plan)
         plan = sidecars.noted_in(plan)
+        if stores.has_nothing_to_add(plan):
+            return bare_report(options, sources[0], output, "skipped")
         if options.explain or destination is None:
-            refusal = guards.foreseen_refusal(plan, opened) or sidecars.refusal
+            refusal = images.refusal or guards.foreseen_refusal(plan, opened) or sidecars.refusal
             return make_report(plan, "planned", refusal=refusal)
 
         try:
@@ -82,6 +80,7 @@ def run(
                 with open_journal(transaction, plan, opened, saved, kind) as journal:
                     progress = guards.while_held(transaction, progress)
                     run_stages(plan, opened, transaction.workspace, journal, cluster, budget, progress)
+                    stores.write_groups(plan, transaction.workspace)
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)
@@ -100,28 +99,14 @@ def explain_shape(options: Options, shape: Sequence[int], output: str | None) ->
     given = Input(Volume.plain(shape, np.dtype("float32")))
     if options.like:
         raise UsageError("A bare shape lies nowhere, so --like needs an input file. Give one, or use --size.")
+    if options.labels or options.in_place:
+        raise UsageError("--labels and --in-place need an input, not a bare shape.")
     if given.volume.defect:
         raise UsageError(f"That shape is no use: {given.volume.defect}")
     destination = None if output is None else Destination.parse(output, options)
-    with _naming(f"shape {' x '.join(map(str, shape))}"):
-        plan = make_plan(_completed(options, given, given), [given], destination, make_budget(options))
-    return make_report(plan, "planned")
-
-
-def _watch(opened: Sequence[OpenInput], named: int, options: Options) -> None:
-    """Only a journal needs to know of a dry run's inputs, or of the file of --like."""
-    if options.resume or not options.explain:
-        first, *others = opened[: None if options.resume else named]
-        first.watch(resolve_axes(first.input.volume, options).region if options.region else None)
-        for each in others:
-            each.watch()
-
-
-def _completed(options: Options, given: Input, last: Input) -> Options:
-    """With what the options leave to the files: the grid of --like, the method, and the labels."""
-    if options.like is not None:
-        options = replace(options, like_volume=last.volume)
-    return labels.with_values(labels.with_method(options, given), given)
+    with naming(f"shape {' x '.join(map(str, shape))}"):
+        options = labels.with_values(labels.with_method(options, given), given)
+        return make_report(make_plan(options, [given], destination, make_budget(options)), "planned")
 
 
 def make_budget(options: Options) -> Budget:
@@ -135,16 +120,6 @@ def _with_disk(budget: Budget, destination: Destination | None) -> Budget:
     return replace(
         budget, spool_room=2 ** (disk.free_bytes(guards.local_folder(destination.path)) // 3).bit_length()
     )
-
-
-@contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Planning and kernels know of no file, so their errors get its name here."""
-    try:
-        yield
-    except (DataError, TooLittleMemory) as error:
-        error.args = (f"{without_secrets(path)}: {error}",)
-        raise
 
 
 def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | None]:
@@ -165,6 +140,8 @@ def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
             force=options.force,
             memory=options.memory,
         )
+    if options.in_place:
+        return Amendment(output.path, keeps_work=options.resume)
     return Transaction(output.path, (*sidecars, *output.layout.files), resumable=plan.options.resume)
 
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from poolcli.errors import InputError, reading, writing
+from poolcli.errors import InputError, naming, reading, writing
 from poolcli.formats.base import Sink, Source
 from poolcli.kernels.scratch import scratch
 from poolcli.plan.blocks import Budget
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 Progress = Callable[[float, int], None]
 """Told each further share of a run that is done, and the bytes of its input. The shares add up to 1."""
+OpenSources = dict[int, Source]
+"""By the identity of their location."""
 
 
 def run_stages(
@@ -43,10 +45,12 @@ def run_stages(
     if not journal.blocks_reused:
         guards.check_room(plan)
     weights = [sum(port.nbytes for port in (*stage.source_ports, *stage.sink_ports)) for stage in plan.stages]
-    size = plan.inputs[0].volume.nbytes
+    images, total, read = plan.images, sum(weights), _read_by(*plan.stages)
+    size = sum(image.inputs[0].volume.nbytes for image in images)
+    sources = {id(each.input.location): each.source for each in opened}
     for index, stage in enumerate(plan.stages):
         grid = stage.schedule.grid
-        share = weights[index] / sum(weights) / grid.count
+        share = weights[index] / total / grid.count
         progress(share * journal.done(index), size)
         # A finished spool may have been read and removed.
         ends = [end for end in stage.sinks if not (journal.is_closed(index) and isinstance(end, Spool))]
@@ -56,7 +60,7 @@ def run_stages(
             journal.record(index, number, made)
             progress(share, size)
 
-        with contextlib.ExitStack() as stack, _blaming_changes(opened):
+        with contextlib.ExitStack() as stack, _blaming_changes(opened), naming(_name_of(images[stage.image])):
             with writing(stage.path):
                 sinks = [stack.enter_context(contextlib.closing(end.create(workspace))) for end in ends]
             if not journal.is_closed(index):
@@ -67,10 +71,10 @@ def run_stages(
                     )
                 else:
                     supplier = BlockMaker(
-                        stage, [*_sources(stage, opened, workspace, stack)], numbers, journal.census.has_room
+                        stage, [*_sources(stage, sources, workspace, stack)], numbers, journal.census.has_room
                     )
                 Pipeline(stage, supplier, sinks, finished).run()
-                _verify(plan, stage, opened)
+                _verify(images[stage.image], stage, read, sources)
             with writing(stage.path):
                 for sink in sinks:
                     sink.finish()
@@ -81,6 +85,11 @@ def run_stages(
     check_interrupt()
 
 
+def _name_of(image: Plan) -> object:
+    """That of an image which the user did not name."""
+    return image.inputs[0].path if image.place.inside else None
+
+
 def _log_stage(index: int, stage: Stage) -> None:
     work = "a copy through a raw temporary file" if stage.level is None else f"level {stage.level}"
     grid, at_once = stage.schedule.grid, stage.schedule.in_flight
@@ -88,27 +97,26 @@ def _log_stage(index: int, stage: Stage) -> None:
 
 
 def _sources(
-    stage: Stage, opened: Sequence[OpenInput], workspace: Workspace, stack: contextlib.ExitStack
+    stage: Stage, sources: OpenSources, workspace: Workspace, stack: contextlib.ExitStack
 ) -> Iterator[Source]:
     for file in stage.sources:
         with reading(file.path):
             if isinstance(file, Input):
-                yield file.cut(next(each.source for each in opened if each.input.location is file.location))
+                yield file.cut(sources[id(file.location)])
             else:
                 yield stack.enter_context(file.open(workspace))
 
 
-def _verify(plan: Plan, stage: Stage, opened: Sequence[OpenInput]) -> None:
-    """Check the inputs that this stage read; and those whose voxels nothing needs, with the main stage."""
+def _read_by(*stages: Stage) -> set[int]:
+    return {id(file.location) for stage in stages for file in stage.sources if isinstance(file, Input)}
 
-    def read_by(*stages: Stage) -> list[object]:
-        return [file.location for each in stages for file in each.sources if isinstance(file, Input)]
 
-    for each in opened[: len(plan.inputs)]:
-        location = each.input.location
-        if location in read_by(stage) or (stage.level is not None and location not in read_by(*plan.stages)):
-            with reading(each.input.path):
-                each.source.verify()
+def _verify(image: Plan, stage: Stage, read: set[int], sources: OpenSources) -> None:
+    """Check the inputs that this stage read; and those that are not `read` at all, with the main stage."""
+    for each in image.inputs:
+        if (key := id(each.location)) in _read_by(stage) or (stage.level is not None and key not in read):
+            with reading(each.path):
+                sources[key].verify()
 
 
 @contextlib.contextmanager

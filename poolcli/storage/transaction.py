@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 PENDING = "new"
 """The subfolder in which the output grows under its own name."""
-_LOCK = "lock"
+LOCK = "lock"
 _SLOTS = tuple(map(str, range(16)))
 RESUMABLE_SLOT = "resume"
 _REPLACED = "replaced"
@@ -92,7 +92,7 @@ class Transaction:
                 if not self._resumable or self.folder.is_symlink():
                     continue
             with contextlib.suppress(FileNotFoundError):  # Another run took it for a leftover.
-                self._lock = local.take_lock(self.folder / _LOCK, if_unsure=self._resumable)
+                self._lock = local.take_lock(self.folder / LOCK, if_unsure=self._resumable)
             if self._lock:
                 _undo_commit(self.folder, self._prefix)
                 (self.folder / PENDING).mkdir(exist_ok=True)
@@ -118,13 +118,21 @@ class Transaction:
         try:
             if self._lock is None:  # An interrupt may have come between making the lock and holding it.
                 _sweep(self._prefix)
-            elif local.is_still_at(self._lock, self.folder / _LOCK):
+            elif local.is_still_at(self._lock, self.folder / LOCK):
                 if not self._committed:
-                    _undo_commit(self.folder, self._prefix)
+                    self._undo()
                 if self._committed or not self.keeps_work:
                     _empty(self.folder, self._lock)
         except OSError as error:
             log.info("%s stays until the next run: %s.", self.folder, error)
+
+    def _undo(self) -> None:
+        _undo_commit(self.folder, self._prefix)
+
+    def _check_held(self) -> None:
+        if not (self._lock and local.is_still_at(self._lock, self.folder / LOCK)):
+            # Where locks do not reach other machines, a run there takes a live folder for a leftover.
+            raise OutputError(self._output, "its temporary folder was removed meanwhile. Run it again.")
 
     def commit(self, *, replace: bool) -> None:
         """Reveal the output. Without `replace`, raises FileExistsError if its name has been taken."""
@@ -137,9 +145,7 @@ class Transaction:
         if replace or self._resumable:
             for pending, _ in moves:
                 disk.flush_tree(pending)
-        if not (self._lock and local.is_still_at(self._lock, self.folder / _LOCK)):
-            # Where locks do not reach other machines, a run there takes a live folder for a leftover.
-            raise OutputError(self._output, "its temporary folder was removed meanwhile. Run it again.")
+        self._check_held()
         try:
             if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
                 self._move_in_steps(moves, replace=replace)
@@ -200,7 +206,7 @@ def _sweep(prefix: str) -> None:
         if os.path.isdir(name) and not os.path.islink(name):
             folder = Path(name)
             try:
-                if lock := local.take_lock(folder / _LOCK, if_unsure=False):
+                if lock := local.take_lock(folder / LOCK, if_unsure=False):
                     log.info("Removing %s, which a killed run left.", folder)
                     with lock:
                         _undo_commit(folder, prefix)
@@ -214,9 +220,9 @@ def _empty(folder: Path, lock: io.FileIO) -> None:
     # The lock goes last, or another run could move in while this one is still deleting.
     # Files go first, so that a journal never outlives the chunks that it lists.
     for entry in sorted(folder.iterdir(), key=Path.is_dir):
-        if entry.name != _LOCK:
+        if entry.name != LOCK:
             local.patiently(shutil.rmtree if entry.is_dir() else os.unlink, entry)
-    local.release(lock, folder / _LOCK)
+    local.release(lock, folder / LOCK)
 
 
 def _move_at_once(pending: Path, final: Path, *, replace: bool) -> bool:

@@ -1,5 +1,7 @@
 """OME-Zarr and plain Zarr stores. tensorstore moves the voxels; the JSON around them is handled here."""
 
+from poolcli.formats.zarr.groups import contents, write_groups
+from poolcli.formats.zarr.in_place import amendments, check_amendable
 from poolcli.formats.zarr.reading import list_arrays, open_source
 from poolcli.formats.zarr.store import check_replaceable
 from poolcli.formats.zarr.writing import (
@@ -13,7 +15,10 @@ from poolcli.formats.zarr.writing import (
 )
 
 __all__ = [
+    "amendments",
+    "check_amendable",
     "check_replaceable",
+    "contents",
     "create_sink",
     "join_sink",
     "list_arrays",
@@ -23,4 +28,5 @@ __all__ = [
     "plan_output",
     "plan_scratch",
     "stored_bytes",
+    "write_groups",
 ]

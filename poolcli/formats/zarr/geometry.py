@@ -16,7 +16,7 @@ import numpy as np
 
 from poolcli.errors import InputError, damaged
 from poolcli.formats.attributes import axis_letters
-from poolcli.formats.zarr.store import OWN_KEY, Json, Level, as_object, objects
+from poolcli.formats.zarr.store import OWN_KEY, Json, Level, Node, as_object, objects
 from poolcli.model.geometry import FRAME_SIGNS, Geometry, IndexMap, Placement
 from poolcli.model.metadata import Entry, Fact
 from poolcli.model.units import convert_length, length_unit, time_unit
@@ -184,8 +184,13 @@ def _unit(spelled: object, letter: str) -> tuple[str | None, float]:
 
 def _transform(level: Level, number: int, ndim: int) -> np.ndarray:
     """Rows of scales and translations: from a level's own transforms, then those of the whole image."""
+    return composed(level.image, [level.multiscale["datasets"][number], level.multiscale], ndim)
+
+
+def composed(image: Node, owners: Sequence[Json], ndim: int) -> np.ndarray:
+    """Rows of scales and translations, from the transforms of these parts of an image's metadata in turn."""
     transform = np.array([[1.0] * ndim, [0.0] * ndim])
-    for owner in (level.multiscale["datasets"][number], level.multiscale):
+    for owner in owners:
         steps = owner.get("coordinateTransformations") or []
         for step in steps if objects(steps) == steps else [{}]:
             kind = step.get("type")
@@ -194,7 +199,7 @@ def _transform(level: Level, number: int, ndim: int) -> np.ndarray:
             values = step.get(kind) if kind in ("scale", "translation") else None
             if not isinstance(values, list) or len(values) != ndim or not all(map(is_number, values)):
                 raise InputError(
-                    level.image.path,
+                    image.path,
                     f"its {kind!r} transform is not a scale or translation of {ndim} numbers. "
                     "Correct the metadata, or export it again.",
                 )
@@ -267,7 +272,7 @@ def describe_grid(levels: Sequence[Volume], old_axes: Sequence[Json]) -> tuple[J
 def _axis(volume: Volume, axis: int, old: Json) -> Json:
     letter, geometry = volume.axes[axis], volume.geometry
     if letter == "n":
-        return old  # Only an OME-Zarr input's own custom axis stays an `n`.
+        return dict(old)  # Only an OME-Zarr input's own custom axis stays an `n`.
     described = {"name": letter, "type": _AXIS_TYPES[letter]}
     unit = {"t": geometry.time_unit, "c": None}.get(letter, geometry.unit)
     # A unit would turn the stand-in for an unknown size into a measurement.

@@ -77,8 +77,8 @@ class ZarrHeader:
 
 
 def open_source(path: AnyPath, pick: str | None) -> Source:
-    root = _root(path)
-    node = _sole(root, root if pick is None else _picked(root, pick))
+    root, picked = picked_node(path, pick)
+    node = sole_node(root, picked)
     prefetch_around(node)
     level = Level(node, node.multiscales[0], 0) if node.multiscales else find_level(node)
     owner = level.image if level else node
@@ -177,6 +177,12 @@ def _root(path: AnyPath) -> Node:
     return root
 
 
+def picked_node(path: AnyPath, pick: str | None) -> tuple[Node, Node]:
+    """The store's root, and the group or array that the user names in it."""
+    root = _root(path)
+    return root, root if pick is None else _picked(root, pick)
+
+
 def _picked(root: Node, pick: str) -> Node:
     name = pick.strip("/")
     if is_inner_path(name) and (not root.array or not name):
@@ -189,7 +195,7 @@ def _picked(root: Node, pick: str) -> Node:
     raise no_such_array(root.path, pick, list_arrays(root.path))
 
 
-def _sole(root: Node, group: Node) -> Node:
+def sole_node(root: Node, group: Node) -> Node:
     """The one image at or below `group`, else its one numeric array with the most axes."""
     found = list(walk(group))
     if not found and isinstance(group.path, Url) and not group.path.server.is_bucket:

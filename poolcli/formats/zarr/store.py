@@ -296,7 +296,7 @@ def is_label_image(image: Node) -> bool:
     # The key is only recommended; being listed by a labels group says the same.
     return "image-label" in image.attributes or any(
         image.path.resolve() == (group.path / name).resolve()
-        for group in _groups_above(image.path)
+        for group in groups_above(image.path)
         if isinstance(names := group.attributes.get("labels"), list)
         for name in names
         if is_inner_path(name)
@@ -306,7 +306,7 @@ def is_label_image(image: Node) -> bool:
 def find_level(array: Node) -> Level | None:
     """The image that has this array as a level, if a group above it is one."""
     real = array.path.resolve()
-    for group in _groups_above(array.path):
+    for group in groups_above(array.path):
         for multiscale in group.multiscales:
             for number, dataset in enumerate(multiscale["datasets"]):
                 if group.member_path(dataset.get("path")).resolve() == real:
@@ -314,7 +314,7 @@ def find_level(array: Node) -> Level | None:
     return None
 
 
-def _groups_above(path: AnyPath) -> Iterator[Node]:
+def groups_above(path: AnyPath) -> Iterator[Node]:
     if isinstance(path, Url):
         prefetch_nodes(path.parents[:_MAX_DEPTH])
         yield from filter(None, map(_remote_group, path.parents[:_MAX_DEPTH]))

@@ -24,8 +24,9 @@ from poolcli.formats.zarr.chunking import Chunking, choose_chunking
 from poolcli.formats.zarr.chunks import ChunkFiles
 from poolcli.formats.zarr.display import image_label_for, omero_for, with_windows
 from poolcli.formats.zarr.geometry import describe_grid
+from poolcli.formats.zarr.multiscales import on_image, with_levels
 from poolcli.formats.zarr.reading import ZarrHeader
-from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, write_json
+from poolcli.formats.zarr.store import OWN_KEY, TEMPORARY_SUFFIX, Json, as_object, write_json
 from poolcli.model.metadata import Fact
 from poolcli.model.volume import Region, Regridded, Shape, Volume
 from poolcli.storage.remote import AnyPath, Url, versions
@@ -42,13 +43,15 @@ _RESERVED = {"0.4": {*_IMAGE_KEYS, "plate", "well", "labels"}, "0.5": _IMAGE_KEY
 
 @dataclass(frozen=True)
 class ImagePlan:
-    """The metadata of the store's root."""
+    """The metadata of the image's group."""
 
     version: str
     ome: Json
     attributes: Json
     finest: Layout | None
     """The first level, unless it is the only one."""
+    exists: bool = False
+    """The group is there, and is amended once its levels are."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     native = given.native
     header = native if isinstance(native, ZarrHeader) and len(native.chunking.chunks) == given.ndim else None
     letters, moved_from = _arrangement(given, target, header)
-    levels = [_as_stored(volume, letters, moved_from) for volume in volumes]
+    levels = [_as_stored(volume, letters, moved_from, target) for volume in volumes]
     chunking = choose_chunking(levels[0], moved_from, target, header.chunking if header else None)
     codec = _choose_codec(target, header.codec if header else None)
 
@@ -87,8 +90,23 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
         [{} if axis is None else header.axes[axis] for axis in moved_from] if header and header.axes else []
     )
     grid, notes, kept = describe_grid(levels, old_axes)
-    name = (header and header.name) or target.path.name[: -len(target.suffix)] or "image"
-    ome: Json = {"multiscales": [{"name": name, **grid, **({"type": method} if method else {})}]}
+    place = target.place
+    name = (header and header.name) or place.label or place.inside or target.path.name[: -len(target.suffix)]
+    if place.existing:
+        grid = (
+            place.existing.multiscales[0]
+            if place.keeps_levels
+            else with_levels(place.existing, levels, method)
+        )
+        notes = as_object(place.existing.attributes.get(OWN_KEY))
+    elif place.has_its_grid and place.beside and set(letters) <= set(place.beside.volume.axes):
+        image: ImagePlan = place.beside.details.image
+        grid = on_image(
+            image.ome["multiscales"][0], [*map(place.beside.volume.axes.index, letters)], len(levels)
+        )
+        notes = {key: value for key, value in image.attributes.get(OWN_KEY, {}).items() if key != "rgb"}
+    named = {"name": name or "image", **grid, **({"type": method} if method else {})}
+    ome: Json = {"multiscales": [grid if place.existing else named]}
     if Fact.ORIENTATION not in kept:
         levels = [replace(level, geometry=level.geometry.aligned(level.xyz)[0]) for level in levels]
     omero, names = omero_for(levels[0], header.omero if header else {})
@@ -96,7 +114,8 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     kept |= names
     if levels[0].labels:
         label, names = image_label_for(levels[0], header.label if header else {})
-        ome["image-label"] = {"version": version, **label}
+        source = {"source": {"image": "../" * (place.label.count("/") + 2)}} if place.label else {}
+        ome["image-label"] = {"version": version, **label, **source}
         kept |= names
     free, free_names = attributes_for(levels[0], base64_fill=zarr_format == 3)
     free.pop("_FillValue", None)
@@ -104,7 +123,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
     attributes = {key: value for key, value in free.items() if key not in reserved}
     kept |= free_names - reserved
     if levels[0].colour and "c" in letters:
-        notes["rgb"] = True
+        notes = notes | {"rgb": True}
         kept.add(RGB)
     attributes |= {OWN_KEY: notes} if notes else {}
 
@@ -120,7 +139,8 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
             access = chunk_files.access(level.shape)
         else:
             access = arrays.coding_access(clipped.per_file, clipped, level.dtype.itemsize, target.path)
-        image = ImagePlan(version, ome, attributes, layouts[0] if layouts else None)
+        own_image = ImagePlan(version, ome, attributes, layouts[0] if layouts else None, bool(place.existing))
+        path = str(number) if place.keeps_levels else grid["datasets"][number]["path"]
         layouts.append(
             Layout(
                 level,
@@ -129,7 +149,7 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
                 access=access,
                 compressed=codec is not None,
                 warnings=warnings,
-                details=LevelPlan(str(number), clipped, files, image if level is levels[-1] else None),
+                details=LevelPlan(path, clipped, files, own_image if level is levels[-1] else None),
                 kept=frozenset(kept),
             )
         )
@@ -137,10 +157,22 @@ def plan_levels(volumes: Sequence[Volume], target: Target, method: str) -> list[
 
 
 def _choose_version(volume: Volume, target: Target) -> tuple[str, tuple[str, ...]]:
-    """The user's version, else the input's, else the latest; and any warning about it."""
-    if target.ngff:
-        return target.ngff, ()
-    header = volume.native.native if isinstance(volume.native, Regridded) else volume.native
+    """The store's version, else the user's, else the input's, else the latest; and any warning about it."""
+    header, place = (
+        volume.native.native if isinstance(volume.native, Regridded) else volume.native,
+        target.place,
+    )
+    if place.existing:
+        if not (
+            isinstance(header, ZarrHeader) and _ZARR_FORMATS.get(header.version) == place.existing.zarr_format
+        ):
+            raise OutputError(
+                place.existing.path,
+                "only OME-Zarr 0.4 and 0.5 can take levels. Write a new store without --in-place.",
+            )
+        return header.version, ()
+    if place.beside or target.ngff:
+        return version_of(place.beside) if place.beside else str(target.ngff), ()
     if not (isinstance(header, ZarrHeader) and header.version == "0.4"):
         return "0.5", ()
     if target.shards is not None:
@@ -155,19 +187,35 @@ def plan_scratch(volume: Volume, chunks: Shape, name: str) -> Layout:
     return Layout(volume, axes, (), access, compressed=True, details=LevelPlan(name, chunking, files))
 
 
+def version_of(layout: Layout) -> str:
+    return "0.4" if layout.details.metadata["zarr_format"] == 2 else "0.5"
+
+
+def group_files(version: str, ome: Json, others: Json) -> dict[str, Json]:
+    """A group's metadata files, from its attributes of OME-Zarr and its others."""
+    if version == "0.4":
+        return {".zgroup": {"zarr_format": 2}} | ({".zattrs": others | ome} if others or ome else {})
+    attributes = others | ({"ome": {"version": version, **ome}} if ome else {})
+    return {"zarr.json": {"zarr_format": 3, "node_type": "group", "attributes": attributes}}
+
+
 def _arrangement(volume: Volume, target: Target, header: ZarrHeader | None) -> tuple[str, MovedFrom]:
     """The output's letters, and where each axis comes from."""
     # Between time and space there is room for one axis: a channel, or an input's own custom axis.
     middle = "[cn]" if header and header.axes and header.letters == volume.axes else "c"
-    if target.same_format and re.fullmatch(f"t?{middle}?[xyz]{{2,3}}", volume.axes):
+    place, slots, required = target.place, "tczyx", "yx"
+    if place.takes_its_axes and place.beside:
+        slots = required = place.beside.volume.axes
+    elif place.existing or (target.same_format and re.fullmatch(f"t?{middle}?[xyz]{{2,3}}", volume.axes)):
         return volume.axes, tuple(range(volume.ndim))
-    arranged, moved_from = arrange_by_letter(volume, target, "tczyx", fortran=False, required="yx")
+    arranged, moved_from = arrange_by_letter(volume, target, slots, fortran=False, required=required)
     return arranged.axes, moved_from
 
 
-def _as_stored(volume: Volume, letters: str, moved_from: MovedFrom) -> Volume:
+def _as_stored(volume: Volume, letters: str, moved_from: MovedFrom, target: Target) -> Volume:
     # A label image must hold integers, and no OME-Zarr reader applies a scaling.
-    dtype = np.dtype("u1") if volume.labels and volume.dtype.kind == "b" else volume.dtype.newbyteorder("=")
+    is_widened = volume.labels and volume.dtype.kind == "b" and not target.place.existing
+    dtype = np.dtype("u1") if is_widened else volume.dtype.newbyteorder("=")
     volume = replace(volume, dtype=dtype, scaling=None, labels=volume.labels and dtype.kind in "iu")
     return move_axes(volume, moved_from, letters, fortran=False)
 
@@ -184,8 +232,7 @@ def _choose_codec(target: Target, inherited: Codec | None) -> Codec | None:
 def create_sink(layout: Layout, path: AnyPath) -> Sink:
     """Add this level's array to the store at `path`. Doing so again keeps the chunks that are there."""
     plan: LevelPlan = layout.details
-    path.mkdir(exist_ok=True)
-    (path / plan.name).mkdir(exist_ok=True)
+    (path / plan.name).mkdir(parents=True, exist_ok=True)
     write_json(path / plan.name, plan.files)
     return ZarrSink(layout, path)
 
@@ -272,6 +319,8 @@ class ZarrSink(Sink):
         if not (image := self._plan.image):
             return
         _remove_temporaries(self._path)
+        if image.exists:
+            return
         ome = dict(image.ome)
         if "omero" in ome:
             # The finest level has the peaks, and the coarsest covers what a sample of that misses.
@@ -279,8 +328,4 @@ class ZarrSink(Sink):
             ome["omero"] = with_windows(ome["omero"], levels)
         if image.version == "0.4":
             ome["multiscales"] = [{"version": image.version, **each} for each in ome["multiscales"]]
-            write_json(self._path, {".zgroup": {"zarr_format": 2}, ".zattrs": image.attributes | ome})
-        else:
-            attributes = image.attributes | {"ome": {"version": image.version, **ome}}
-            group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-            write_json(self._path, {"zarr.json": group})
+        write_json(self._path, group_files(image.version, ome, image.attributes))
