@@ -78,8 +78,7 @@ def _with_like(call: Call, like: Any) -> Options:
         return options
     if is_image:
         return replace(options, like_volume=images.describe(like).volume)
-    (opened,) = OpenInput.each([], options)
-    with opened:
+    with OpenInput.like(str(options.like), options) as opened:
         return replace(options, like_volume=opened.input.volume)
 
 
