@@ -30,6 +30,7 @@ SECTIONS = {
     "memory": "limits",
     "faults": "limits",
     "cluster": "cluster",
+    "remote": "remote",
 }
 
 

@@ -17,6 +17,8 @@ _CLUSTER_BLOCK_COST = 10_000_000
 _CACHED_BYTES = 2**20
 _FRESH_BYTE_COST = 0.3
 _SMALL_BYTES = 2**20
+_ROUND_TRIP_COST = 50_000_000
+_WAITING_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Budget:
 class Schedule(NamedTuple):
     grid: Grid
     in_flight: int
-    """Blocks that are worked on at once: one a thread, or fewer if memory is short."""
+    """Blocks that are worked on at once: one a thread and more that wait for a server, as memory allows."""
     memory: int
     cost: float
 
@@ -49,6 +51,7 @@ class BlockPlanner:
         self._ports = [*sources, *sinks]
         self._budget = budget
         self._ordered = [port for port in self._ports if port.access.ordered]
+        self._round_trips = sum(port.access.is_remote for port in self._ports)
         ndim = len(step.shape)
         self._unit = tuple(
             length
@@ -117,7 +120,8 @@ class BlockPlanner:
             return None
         grid, budget = Grid(self._step.shape, block, order), self._budget
         blocks, (buffers, overhead) = grid.count, self._block_bytes(block)
-        in_flight = min(budget.threads, blocks, budget.memory // max(buffers, 1))
+        waiting = _WAITING_BLOCKS if self._round_trips and not budget.on_cluster else 0
+        in_flight = min(budget.threads + waiting, blocks, budget.memory // max(buffers, 1))
         while in_flight and self._memory(buffers, overhead, in_flight) > budget.memory:
             in_flight -= 1
         if not in_flight:
@@ -126,8 +130,10 @@ class BlockPlanner:
         uncached = 1 + math.log2(max(read / _CACHED_BYTES, 1)) / 8
         work = sum(port.cost(block, blocks) for port in self._ports) + blocks * read * BYTE_COST * uncached
         # The interpreter's share of a block does not run in parallel, and the last block runs alone.
-        serial = blocks * (_CLUSTER_BLOCK_COST if budget.on_cluster else _BLOCK_COST) / min(in_flight, 2)
-        cost = serial + work / in_flight + work / blocks + buffers * _FRESH_BYTE_COST
+        busy = min(in_flight, budget.threads)
+        serial = blocks * (_CLUSTER_BLOCK_COST if budget.on_cluster else _BLOCK_COST) / min(busy, 2)
+        cost = serial + work / busy + work / blocks + buffers * _FRESH_BYTE_COST * in_flight / busy
+        cost += blocks * self._round_trips * _ROUND_TRIP_COST / in_flight
         return Schedule(grid, in_flight, self._memory(buffers, overhead, in_flight), cost)
 
     def _aligned(self, axis: int) -> int:

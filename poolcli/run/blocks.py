@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -32,6 +34,16 @@ class Buffers:
         if name not in self._held:
             self._held[name] = aligned_bytes(most_bytes)
         return np.ndarray(shape, dtype, self._held[name])
+
+
+class Cores:
+    """Lets only so many threads work at once. More may wait for a server."""
+
+    def __init__(self, count: int) -> None:
+        self.working = threading.Semaphore(count)
+
+    def using(self, port: Port) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if port.access.is_remote else self.working
 
 
 class Made(NamedTuple):
@@ -110,7 +122,9 @@ class BlockMaker:
         sources: Sequence[Source],
         numbers: Iterable[int] = (),
         counts: Callable[[], bool] = lambda: True,
+        cores: Cores | None = None,
     ) -> None:
+        self._cores = cores or Cores(stage.schedule.in_flight)
         self._stage = stage
         self._step = stage.step
         self._numbers = iter(numbers)
@@ -128,7 +142,7 @@ class BlockMaker:
         port, source = self._stage.source_ports[at], self._sources[at]
         own = port.region(region)
         block = buffers.take(at, region_shape(own), source.volume.dtype, self._source_bytes[at])
-        with reading(self._stage.sources[at].path):
+        with reading(self._stage.sources[at].path), self._cores.using(port):
             self._forward.get(at, source).read(own, block)
         return _in_step_order(block, port)
 
@@ -147,6 +161,10 @@ class BlockMaker:
         inputs = [
             begun[at] if at in begun else self._read(at, region, buffers) for at in range(len(self._sources))
         ]
+        with self._cores.working:
+            return self._computed(region, inputs, buffers)
+
+    def _computed(self, region: Region, inputs: list[np.ndarray], buffers: Buffers) -> Made:
         stage, step, read = self._stage, self._step, inputs[0]
         if stage.counts_input:
             inputs[0], read = self._pooled_and_counted(read, region)

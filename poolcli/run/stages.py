@@ -14,7 +14,7 @@ from poolcli.kernels.scratch import scratch
 from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Input, Plan, Spool, Stage
 from poolcli.run import guards
-from poolcli.run.blocks import BlockMaker, Buffers, Claim, Made, Supplier
+from poolcli.run.blocks import BlockMaker, Buffers, Claim, Cores, Made, Supplier
 from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import Journal
 from poolcli.run.threads import check_interrupt, run_together
@@ -48,6 +48,7 @@ def run_stages(
     images, total, read = plan.images, sum(weights), _read_by(*plan.stages)
     size = sum(image.inputs[0].volume.nbytes for image in images)
     sources = {id(each.input.location): each.source for each in opened}
+    cores = Cores(budget.threads)
     for index, stage in enumerate(plan.stages):
         grid = stage.schedule.grid
         share = weights[index] / total / grid.count
@@ -70,10 +71,9 @@ def run_stages(
                         cluster.supplier(stage, workspace, numbers, budget)
                     )
                 else:
-                    supplier = BlockMaker(
-                        stage, [*_sources(stage, sources, workspace, stack)], numbers, journal.census.has_room
-                    )
-                Pipeline(stage, supplier, sinks, finished).run()
+                    own = [*_sources(stage, sources, workspace, stack)]
+                    supplier = BlockMaker(stage, own, numbers, journal.census.has_room, cores)
+                Pipeline(stage, supplier, sinks, finished, cores).run()
                 _verify(images[stage.image], stage, read, sources)
             with writing(stage.path):
                 for sink in sinks:
@@ -134,8 +134,14 @@ class Pipeline:
     """The threads of one stage. Only claiming a block and storing it take turns."""
 
     def __init__(
-        self, stage: Stage, supplier: Supplier, sinks: Sequence[Sink], finished: Callable[[int, Made], None]
+        self,
+        stage: Stage,
+        supplier: Supplier,
+        sinks: Sequence[Sink],
+        finished: Callable[[int, Made], None],
+        cores: Cores,
     ) -> None:
+        self._cores = cores
         self._stage = stage
         self._supplier = supplier
         self._sinks = sinks
@@ -179,11 +185,13 @@ class Pipeline:
         turn, (number, produce) = claimed
         made, regions = produce(), self._stage.sink_regions(number)
         with writing(self._stage.path):
-            encoded = [
-                (sink, coded)
-                for sink, region, block in zip(self._sinks, regions, made.blocks, strict=True)
-                if block is not None and (coded := sink.encode(region, block)) is not None
-            ]
+            encoded = []
+            for sink, port, region, block in zip(
+                self._sinks, self._stage.sink_ports, regions, made.blocks, strict=True
+            ):
+                with self._cores.using(port):
+                    if block is not None and (coded := sink.encode(region, block)) is not None:
+                        encoded.append((sink, coded))
             with self._storing:
                 while self._is_ordered and self._stored != turn and not self._stopped:
                     self._storing.wait()

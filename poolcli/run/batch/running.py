@@ -28,6 +28,7 @@ from poolcli.run.sidecars import SidecarFiles
 from poolcli.run.stages import Progress
 from poolcli.run.threads import check_interrupt
 from poolcli.storage.local import can_fork
+from poolcli.storage.remote import is_url
 from poolcli.storage.transaction import sweep
 
 if TYPE_CHECKING:
@@ -192,7 +193,7 @@ def _on_processes(
 
 def _can_share(task: Task) -> bool:
     """Whether it is a small file, or a small folder of slices, that need not wait for another's sidecars."""
-    if task.shares_stem:
+    if task.shares_stem or is_url(task.input):  # A remote store's size is not known before it is opened.
         return False
     path = file_of(task.input) if ":" in task.input else task.input
     try:
