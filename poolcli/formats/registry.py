@@ -351,9 +351,9 @@ def last_file(path: AnyPath) -> AnyPath:
     return path.with_name(path.name[: -len(suffix)] + ending)
 
 
-def could_be_slice(path: AnyPath) -> bool:
+def could_be_slice(path: Path) -> bool:
     """Whether a file of this name would be read as a slice of its folder."""
-    entry = _format_of_slices(Path(path).parent, _file_names(Path(path).parent))
+    entry = _format_of_slices(path.parent, _file_names(path.parent))
     return bool(entry and not entry.self_placing and entry.claims(path.name))
 
 

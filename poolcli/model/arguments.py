@@ -321,4 +321,6 @@ def parse_named_paths(given: Any, option: str) -> tuple[tuple[str, str], ...] | 
 def parse_picture_path(given: Any, option: str) -> str:
     if not (path := parse_path(given, option)).lower().endswith(".png"):
         raise UsageError(f"{option} writes a PNG, so its name must end in .png, not {path!r}.")
+    if "://" in path:
+        raise UsageError(f"{option} writes to this machine, so give it the name of a file.")
     return path

@@ -141,7 +141,7 @@ class Cluster:
                 if isinstance(unseen, Url):
                     advice = "Give every worker the credentials for it, and a way to its server."
                 elif unseen == folder != work:
-                    advice = "Set TMPDIR to a folder that all workers share."
+                    advice = "Give more --memory, or set TMPDIR to a folder that all workers share."
                 else:
                     advice = "Use a file system that all workers share."
                 raise self.error(f"worker {name} does not see {shown} as this machine does. {advice}")

@@ -37,9 +37,9 @@ def is_done(destination: Destination, sources: Sequence[str], options: Options) 
     if "\0" in str(last):
         raise OutputError(last, "a file name cannot hold a NUL character. Choose another.")
     inputs = [registry.locate(spelled).path for spelled in sources]
-    if isinstance(last, Url):
-        return _is_uploaded(last, inputs, options)
     refuse_inputs({destination.path, last}, {*inputs, *map(registry.last_file, inputs)})
+    if isinstance(last, Url):
+        return _is_uploaded(last, options)
     if not options.explain:
         sweep(last)
     with writing(destination.path):
@@ -53,28 +53,12 @@ def is_done(destination: Destination, sources: Sequence[str], options: Options) 
     return exists
 
 
-def _is_uploaded(output: Url, inputs: Sequence[AnyPath], options: Options) -> bool:
+def _is_uploaded(output: Url, options: Options) -> bool:
     markers = registry.REMOTE.markers
     with writing(output):
-        _refuse_remote_inputs(output, inputs)
         if not options.explain:
             RemoteTransaction(output, markers, memory=options.memory).sweep()
         return options.skip_existing and is_whole(output, markers)
-
-
-def _refuse_remote_inputs(output: Url, inputs: Iterable[AnyPath]) -> None:
-    for given in inputs:
-        source = given.in_bucket() if isinstance(given, Url) else None
-        if source is None or not (source.is_relative_to(output) or output.is_relative_to(source)):
-            continue
-        # Another server may merely have the same names.
-        if source is given or is_whole(source, registry.REMOTE.markers):
-            relation = (
-                "is" if source == output else "holds" if source.is_relative_to(output) else "lies inside"
-            )
-            raise OutputError(
-                output, f"it {relation} the input {given}, which is never overwritten. Choose another name."
-            )
 
 
 def _holds(destination: Destination, name: str) -> bool:
@@ -144,12 +128,9 @@ def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | Non
 
 
 def _refuse_open_inputs(plan: Plan, opened: Sequence[OpenInput]) -> list[AnyPath]:
-    output, inputs = plan.outputs[-1], [path for each in opened for path in each.files]
-    if isinstance(output.path, Url):
-        with writing(output.path):
-            _refuse_remote_inputs(output.path, inputs)
-    elif not plan.options.in_place:
-        refuse_inputs(_paths(output), inputs)
+    inputs = [path for each in opened for path in each.files]
+    if not plan.options.in_place:
+        refuse_inputs(_paths(plan.outputs[-1]), inputs)
     return inputs
 
 
@@ -233,7 +214,7 @@ def check_room(plan: Plan) -> None:
             raise OutputError(
                 path,
                 f"it needs {format_bytes(needed)} of temporary files, and {folder} has {format_bytes(free)} free. "
-                "Set TMPDIR to a larger folder.",
+                "Give more --memory or smaller chunks and shards, or set TMPDIR to a larger folder.",
             )
     elif needed > free:
         raise OutputError(

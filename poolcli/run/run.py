@@ -134,11 +134,7 @@ def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
     output, options = plan.outputs[-1], plan.options
     if isinstance(output.path, Url):
         return RemoteTransaction(
-            output.path,
-            output.format.markers,
-            resumable=options.resume,
-            force=options.force,
-            memory=options.memory,
+            output.path, output.format.markers, resumable=options.resume, memory=options.memory
         )
     if options.in_place:
         return Amendment(output.path, keeps_work=options.resume)

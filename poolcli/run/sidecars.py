@@ -15,7 +15,7 @@ from poolcli.model.metadata import Entry
 from poolcli.plan.plan import Plan
 from poolcli.run.sidecar_keys import Changes
 from poolcli.storage.location import identity, is_empty_folder
-from poolcli.storage.remote import AnyPath
+from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.upload import AnyTransaction
 
 SUFFIXES = (".json", ".bval", ".bvec")
@@ -80,10 +80,11 @@ class Sidecars:
     def _place(self, path: AnyPath, content: bytes | None) -> None:
         """Decide what to do about the name. With no `content`, a file there would describe the output wrongly."""
         options = self._plan.options
-        if os.path.lexists(path):
-            with writing(path):
-                if os.path.isfile(path) and path.read_bytes() == content:
-                    return
+        with writing(path):
+            is_file = path.is_file() if isinstance(path, Url) else os.path.isfile(path)
+            if is_file and path.read_bytes() == content:
+                return
+        if is_file or os.path.lexists(path):
             is_an_inputs = identity(path) in {identity(Path(each)) for each in self._files.paths} - {None}
             if is_an_inputs or options.skip_existing:
                 whose = "belongs to the input" if is_an_inputs else "exists"

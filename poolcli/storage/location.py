@@ -27,9 +27,9 @@ class Location(NamedTuple):
 
 
 def identity(path: AnyPath) -> Identity | None:
-    """The same for every link to a file and every spelling of its name. None if it is not there."""
-    if isinstance(path, Url):  # It has no links, and is taken to exist.
-        return -1, hash(path)
+    """The same for every link to a file and every spelling of its name. None if it is on no disk."""
+    if isinstance(path, Url):
+        return None
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -50,10 +50,8 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFD", name).casefold() if sys.platform == "darwin" else name
 
 
-def folders_above(path: AnyPath) -> set[Identity]:
+def folders_above(path: Path) -> set[Identity]:
     """Those that hold the name, and those that hold what it links to."""
-    if isinstance(path, Url):
-        return {(-1, hash(folder)) for folder in path.parents}
     parent = Path(os.path.realpath(path.parent))
     folders = {parent, *parent.parents, *Path(os.path.realpath(path)).parents}
     return {found for folder in folders if (found := identity(folder))}

@@ -32,19 +32,12 @@ _IN_PLACE, _ASIDE, _COPYING = "in place", "aside", "copying"
 class RemoteTransaction:
     """Like Transaction, for a store that any of the files `markers` marks as whole.
 
-    Files that are written beside `pending` appear beside the store. `force` lets them replace others.
+    Files that are written beside `pending` appear beside the store.
     """
 
     def __init__(
-        self,
-        output: Url,
-        markers: Sequence[str],
-        *,
-        resumable: bool = False,
-        force: bool = False,
-        memory: int = 0,
+        self, output: Url, markers: Sequence[str], *, resumable: bool = False, memory: int = 0
     ) -> None:
-        self._force = force
         self._output = output.afresh()
         self._work = self._output / WORK
         self._saved = self._work / RESUMABLE_SLOT
@@ -132,7 +125,8 @@ class RemoteTransaction:
         """Reveal the output. Raises FileExistsError if its name has been taken, unless that was foreseen."""
         if (self._lease.note == _ASIDE) != replace and is_whole(self._output, self._markers):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-        write_all(self._beside())
+        beside = self.pending.parent.iterdir()
+        write_all((self._output.with_name(path.name), path.read_bytes()) for path in beside)
         self._renew(_COPYING if self._lease.note == _ASIDE else None)
         try:
             self._reveal()
@@ -144,15 +138,6 @@ class RemoteTransaction:
                 f"{error.problem} The new store is whole in {self._work / HELD}, "
                 "and the next run for this output puts it in place.",
             ) from None
-
-    def _beside(self) -> list[tuple[Url, bytes]]:
-        files = [
-            (self._output.with_name(path.name), path.read_bytes()) for path in self.pending.parent.iterdir()
-        ]
-        for url, content in () if self._force else files:
-            if url.read() not in (None, content):
-                raise OutputError(url, "it exists. Give --force to replace it.")
-        return files
 
     def _reveal(self) -> None:
         keys = sorted((self._work / HELD).files())

@@ -6,17 +6,21 @@ import os
 import re
 import shutil
 import subprocess
+import threading
+import time
 import uuid
 from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
+import tensorstore
 import zarr
 
 import poolcli
 from poolcli.errors import InputError, OutputError, without_secrets
 from poolcli.run import remote_journal
+from poolcli.run.blocks import BlockMaker
 from poolcli.storage import lease, server
 from tests import servers
 from tests.command import EXECUTABLE, invoke, report, skip_if_tensorstore_cannot_raise, spawn
@@ -333,6 +337,27 @@ def test_requests_overlap_on_one_thread(s3, bucket, proxy):
     assert sum(bool(re.match("GET .*/c/", line)) for line in proxy.requests) == 2 * 4 * 5
 
 
+def test_threads_bound_the_work_and_the_codecs(bucket, monkeypatch):
+    working, limits = threading.Lock(), set()
+    computed, open_array = BlockMaker._computed, tensorstore.open
+
+    def alone(*arguments):
+        assert working.acquire(blocking=False)
+        time.sleep(0.02)
+        working.release()
+        return computed(*arguments)
+
+    def noting(*arguments, context, **options):
+        limits.add(context["data_copy_concurrency"].to_json()["limit"])
+        return open_array(*arguments, context=context, **options)
+
+    monkeypatch.setattr(BlockMaker, "_computed", alone)
+    monkeypatch.setattr(tensorstore, "open", noting)
+    monkeypatch.setattr("poolcli.plan.blocks.BlockPlanner.best", lambda self: self.schedule(self._unit))
+    invoke("convert", "--chunks", "8,16,10", "--threads", 1, f"{bucket}/in.zarr", f"{bucket}/out.zarr")
+    assert limits == {1}
+
+
 @pytest.mark.parametrize("options", [[], ["--ngff", "0.4"], ["--chunks", 4, "--shards", 8]], ids=str)
 def test_writes_what_a_disk_would_get_and_the_root_last(s3, bucket, proxy, options):
     arguments = ["pyramid", "--method", "avg", "--levels", 3, *options]
@@ -354,6 +379,28 @@ def test_a_batch_with_sidecars(s3, bucket):
     s3.put(f"{bucket}/other/scan.json", b"mine")
     assert "scan.json: it exists" in invoke(*batch, f"{bucket}/other", status=1).stderr
     assert s3.contents(f"{bucket}/other")["scan.json"] == b"mine"
+    invoke(*batch, f"{bucket}/other", "--force")
+    assert s3.contents(f"{bucket}/other") == contents("all")
+
+
+def test_a_batch_spares_the_inputs_of_its_other_runs(s3, bucket):
+    s3.upload("in.zarr", f"{bucket}/small_in.zarr")
+    before = s3.contents(bucket)
+    inputs = [f"{bucket}/in.zarr", f"{bucket}/small_in.zarr"]
+    arguments = [*MAX, *inputs, "--force", "--out-dir", bucket, "--out-name", "small_{stem}.zarr"]
+    assert "never overwritten" in invoke(*arguments, status=1).stderr
+    assert s3.contents(bucket) == before
+
+
+def test_a_batch_takes_a_remote_name_for_zarr(s3, bucket):
+    s3.upload("in.zarr", f"{bucket}/bare")
+    invoke(*MAX, f"{bucket}/bare", "--out-dir", "all")
+    assert np.array_equal(zarr.open_array("all/bare.zarr/0")[:], HALVED)
+    invoke(*MAX, "in.npy", "--out-dir", f"{bucket}/all")
+    assert s3.contents(f"{bucket}/all/in.ome.zarr") == as_local(*MAX, "in.npy", name="in.ome.zarr")
+    assert (
+        "this machine" in invoke(*MAX, "in.npy", "out.npy", "--preview", f"{bucket}/a.png", status=2).stderr
+    )
 
 
 def test_an_existing_output_is_refused_skipped_or_replaced(s3, bucket):
@@ -381,7 +428,7 @@ def test_an_input_is_never_overwritten(s3, bucket, proxy):
     alias = url.replace("s3:/", proxy.url)
     for source, output in [(url, f"{url}/"), (f"{url}/0", url), (url, f"{url}/a.zarr"), (alias, url)]:
         assert "never overwritten" in failure(*MAX, "--force", source, output)
-    assert "never overwritten" in failure("max", "--like", url, "--force", "in.npy", url)
+    assert "never overwritten" in failure("max", "--like", url, "--force", "in.zarr", url)
     assert s3.contents(bucket) == before
 
 

@@ -21,7 +21,7 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.overwrites import InputGuard
 from poolcli.run.sidecars import beside
 from poolcli.storage.location import canonical, folded, identity
-from poolcli.storage.remote import AnyPath
+from poolcli.storage.remote import AnyPath, is_url
 
 _NAME_FIELDS = ("stem", "suffix", "parent")
 
@@ -79,7 +79,10 @@ def _named(inputs: Iterable[Found], template: str, out_dir: str | None) -> Itera
         if name in ("", ".", ".."):
             head, name = os.path.split(os.path.abspath(os.path.join(head, name)))
         folder = absolute(head)
-        stem, suffix = registry.split_name(Path(name) if registry.known_suffix(name) else Path(folder, name))
+        path = Path(name) if registry.known_suffix(name) else Path(folder, name)
+        stem, suffix = registry.split_name(file_of(spelled) if is_url(spelled) else path)
+        if is_url(out_dir or "") and suffix not in registry.REMOTE.suffixes:
+            suffix = registry.PYRAMID_SUFFIX
         sidecars = finder.find(folder, stem)
         if out_dir is None or place is None:
             yield Task(spelled, None, series, sidecars)
@@ -139,7 +142,11 @@ def _clash(earlier: Task, task: Task) -> UsageError:
 def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
     """A run guards its own input. This guards each from the other runs, whose turn may come first."""
     is_folder = functools.cache(os.path.isdir)
-    at_risk = [task for task in tasks if task.output and is_folder(_split(task.output)[0] or os.curdir)]
+    at_risk = [
+        task
+        for task in tasks
+        if task.output and (is_url(task.output) or is_folder(_split(task.output)[0] or os.curdir))
+    ]
     pictures = [Path(options.preview)] if options.preview and os.path.lexists(options.preview) else []
     if not (at_risk or pictures):
         return
