@@ -132,6 +132,8 @@ class Cluster:
             end.absolute if isinstance(end, Input) else folder if isinstance(end, Spool) else work
             for end in ends
         }
+        # A plate's images are many, and each look at a server takes a round trip.
+        paths = {path.start if isinstance(path, Url) and path != work else path for path in paths}
         expected = [(path, worker.signature(path)) for path in paths]
         with self.reporting():
             answers = self.client.run(worker.first_unseen, expected, on_error="ignore")

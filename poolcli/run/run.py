@@ -24,7 +24,7 @@ from poolcli.run.images import OpenImages
 from poolcli.run.journal import DiskJournal, open_journal, read_saved
 from poolcli.run.remote_journal import RemoteJournal
 from poolcli.run.sidecars import SidecarFiles, Sidecars
-from poolcli.run.stages import Progress, run_stages
+from poolcli.run.stages import Progress, log_stage, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
 from poolcli.storage.amendment import Amendment
@@ -69,6 +69,8 @@ def run(
         if stores.has_nothing_to_add(plan):
             return bare_report(options, sources[0], output, "skipped")
         if options.explain or destination is None:
+            for index, stage in enumerate(plan.stages):
+                log_stage(index, stage)
             refusal = images.refusal or guards.foreseen_refusal(plan, opened) or sidecars.refusal
             return make_report(plan, "planned", refusal=refusal)
 

@@ -55,7 +55,7 @@ def run_stages(
         progress(share * journal.done(index), size)
         # A finished spool may have been read and removed.
         ends = [end for end in stage.sinks if not (journal.is_closed(index) and isinstance(end, Spool))]
-        _log_stage(index, stage)
+        log_stage(index, stage)
 
         def finished(number: int, made: Made, index: int = index, share: float = share) -> None:
             journal.record(index, number, made)
@@ -90,7 +90,7 @@ def _name_of(image: Plan) -> object:
     return image.inputs[0].path if image.place.inside else None
 
 
-def _log_stage(index: int, stage: Stage) -> None:
+def log_stage(index: int, stage: Stage) -> None:
     work = "a copy through a raw temporary file" if stage.level is None else f"level {stage.level}"
     grid, at_once = stage.schedule.grid, stage.schedule.in_flight
     log.info("Stage %d is %s: %d blocks of %s, %d at once.", index, work, grid.count, grid.block, at_once)

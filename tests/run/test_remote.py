@@ -22,7 +22,7 @@ from poolcli.errors import InputError, OutputError, without_secrets
 from poolcli.run import remote_journal
 from poolcli.run.blocks import BlockMaker
 from poolcli.storage import lease, server
-from tests import servers
+from tests import servers, stores
 from tests.command import EXECUTABLE, invoke, report, skip_if_tensorstore_cannot_raise, spawn
 from tests.run.loopback import Loopback, wait_until
 
@@ -365,6 +365,41 @@ def test_writes_what_a_disk_would_get_and_the_root_last(s3, bucket, proxy, optio
     assert s3.contents(f"{bucket}/out.zarr") == as_local(*arguments, "in.zarr")
     written = [line for line in proxy.requests if line.startswith("PUT") and ".poolcli" not in line]
     assert re.search(r"out\.zarr/(zarr\.json|\.zgroup)$", written[-1])
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_a_plate_and_its_labels_go_along(s3, bucket, place, proxy, version):
+    stores.write_plate(Path("plate.zarr"), version)
+    arguments = ["pyramid", "--method", "avg", "--levels", 2]
+    invoke(*arguments, place[1]("plate.zarr"), f"{bucket}/out.zarr")
+    written = [line for line in proxy.requests if line.startswith("PUT") and ".poolcli" not in line]
+    assert re.search(r"out\.zarr/(zarr\.json|\.zgroup)$", written[-1])
+    assert s3.contents(f"{bucket}/out.zarr") == (expected := as_local(*arguments, "plate.zarr"))
+    assert any(key.startswith("B/2/0/labels/cells/1/") for key in expected)
+
+
+def test_labels_are_added_from_a_server_and_resumed(s3, bucket, proxy, web):
+    image = stores.write_image(Path("image.zarr"), stores.noise((2, 20, 24)), "zyx")
+    stores.write_label(image, "cells", stores.segments((2, 20, 24)), "zyx")
+    stores.write_image(Path("mask.zarr"), stores.segments((2, 20, 24), seed=2), "zyx")
+    web.query, url = SIGNED, f"{bucket}/out.zarr"
+    command = ["pyramid", "--method", "avg", "--levels", 2, "--labels"]
+    remote = [
+        *command,
+        f"mask={web.url}/mask.zarr?{SIGNED}",
+        f"{web.url}/image.zarr?{SIGNED}",
+        "--resume",
+        url,
+    ]
+    proxy.spoil("PUT .*labels/mask/1/c", 403)
+    assert "SECRET" not in failure(*remote) + str(s3.contents(url))
+    assert "no Zarr store" in failure("info", url)
+    proxy.faults.clear()
+    assert report(*remote)["blocks_reused"] > 0
+    assert s3.contents(url) == (expected := as_local(*command, "mask=mask.zarr", "image.zarr"))
+    assert "--force never removes it" in failure(*MAX, "--force", "in.npy", url)
+    assert "--in-place" in invoke("pyramid", "--in-place", "--force", url, status=2).stderr
+    assert s3.contents(url) == expected
 
 
 def test_a_batch_with_sidecars(s3, bucket):
