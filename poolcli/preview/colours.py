@@ -17,6 +17,7 @@ _RGB = ("FF0000", "00FF00", "0000FF")
 _PAIR = ("00FF00", "FF00FF")  # Unlike red and green, these differ to every eye.
 _MANY = (*_RGB, "00FFFF", "FF00FF", "FFFF00", "FF8000", "8000FF")
 _CLIPPED_PERCENT = 0.05  # So that a few hot voxels do not turn the rest black.
+_NO_VALUE = float(np.finfo(np.float32).max)  # Registration tools mark what lies outside an image with it.
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # Its fraction, in 64 bits.
 
 Legend = list[tuple[str, Colour]]
@@ -29,7 +30,7 @@ class Painted(NamedTuple):
 
 
 def paint(sides: Sequence[Side], columns: Sequence[Sequence[Slice]]) -> list[Painted]:
-    """The slices of each side. Sides that show the same channels share their scales."""
+    """The slices of each side. Sides that show the same quantities share their scales."""
     are_labels = [side.labels and _are_whole(column) for side, column in zip(sides, columns, strict=True)]
     painted = []
     for side, column, is_labels in zip(sides, columns, are_labels, strict=True):
@@ -40,7 +41,8 @@ def paint(sides: Sequence[Side], columns: Sequence[Sequence[Slice]]) -> list[Pai
             alike = [
                 number
                 for number, other in enumerate(sides)
-                if len(other.channels) == len(side.channels) and not are_labels[number]
+                if (len(other.channels), other.own_scale) == (len(side.channels), side.own_scale)
+                and not are_labels[number]
             ]
             samples = np.concatenate([_flat(each.values) for number in alike for each in columns[number]])
             colours, legend = _scaled_colours(sides[alike[0]], column, samples.astype(np.float64))
@@ -70,7 +72,7 @@ def _label_colours(values: np.ndarray) -> np.ndarray:
         keys = labels + np.uint64(7 * layer)
         bands = [keys * _GOLDEN_RATIO >> np.uint64(56), 200 - keys % 3 * 40, 245 - keys // 8 % 2 * 60]
         hsv[labels != 0] = np.stack(bands, axis=-1)[labels != 0]
-    return np.asarray(Image.frombytes("HSV", hsv.shape[1::-1], hsv.tobytes()).convert("RGB"))
+    return np.asarray(Image.frombytes("HSV", (hsv.shape[1], hsv.shape[0]), hsv.tobytes()).convert("RGB"))
 
 
 def _scaled_colours(
@@ -87,13 +89,19 @@ def _scaled_colours(
     for rgb, each in zip(colours, slices, strict=True):
         rgb[np.isnan(each.values).any(axis=2)] = _NAN
 
-    legend: Legend = [("black {:.6g}, white {:.6g}".format(*ranges[0]), INK)]
+    legend: Legend = [("black {}, white {}".format(*_ends(*ranges[0])), INK)]
     if count > 1 and not is_rgb:
         legend = [
-            (f"{channel.name or f'c={at}'} {low:.4g} to {high:.4g}", tuple(tint // 2 + 127))
-            for at, channel, (low, high), tint in zip(side.channels, known, ranges, tints, strict=True)
+            (f"{channel.name or f'c={at}'}: {' to '.join(_ends(*ends))}", tuple(tint // 2 + 127))
+            for at, channel, ends, tint in zip(side.channels, known, ranges, tints, strict=True)
         ]
     return colours, legend + [("red NaN", INK)] * bool(np.isnan(samples).any())
+
+
+def _ends(low: float, high: float) -> list[str]:
+    """In few digits, but enough to tell them apart and to spare a 16-bit value its exponent."""
+    digits = next((count for count in range(4, 17) if f"{low:.{count}g}" != f"{high:.{count}g}"), 4)
+    return [f"{float(f'{end:.{digits}g}') if end % 1 else end:.{max(digits, 6)}g}" for end in (low, high)]
 
 
 def _tints(channels: Sequence[Channel]) -> Sequence[str]:
@@ -107,7 +115,7 @@ def _tints(channels: Sequence[Channel]) -> Sequence[str]:
 
 
 def _range(samples: np.ndarray) -> Range:
-    finite = samples[np.isfinite(samples)]
+    finite = samples[np.isfinite(samples) & (abs(samples) != _NO_VALUE)]
     if not finite.size:
         return 0.0, 1.0
     low, high = np.percentile(finite, (_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT), method="nearest")

@@ -17,6 +17,7 @@ from poolcli.preview.text import INK, wrap, write
 _FAINT, _ALARM = (170, 170, 170), (255, 140, 140)
 _FAILED_PAPER = (80, 32, 32)
 _MOST_MESSAGE_LINES = 5
+_GAP = 2
 
 
 class _Sizes(NamedTuple):
@@ -26,6 +27,8 @@ class _Sizes(NamedTuple):
     """The longest side of any slice."""
     font: int
     margin: int
+    gutter: int
+    """Between the input and the output."""
     across: int = 3
     """Slices side by side, for the input and again for the output."""
 
@@ -35,25 +38,25 @@ class _Sizes(NamedTuple):
 
     @property
     def half(self) -> int:
-        return self.across * (self.panel + 2) - 2
+        return self.across * (self.panel + _GAP) - _GAP
 
     @property
     def width(self) -> int:
-        return 2 * self.half + 3 * self.margin
+        return 2 * (self.half + self.margin) + self.gutter
 
     def left(self, side: int) -> int:
-        return self.margin + side * (self.half + self.margin)
+        return self.margin + side * (self.half + self.gutter)
 
 
-# By the most rows. They keep a sheet of up to 3,000 files under the size at which Pillow suspects a bomb.
+# By the most rows. They keep a sheet of up to 2,500 files under the size at which Pillow suspects a bomb.
 _SIZES = {
-    1: _Sizes(420, 15, 16, across=1),
-    30: _Sizes(180, 15, 10),
-    150: _Sizes(120, 13, 8),
-    600: _Sizes(80, 12, 6),
-    1200: _Sizes(64, 11, 6),
+    1: _Sizes(420, 15, 16, 16, across=1),
+    30: _Sizes(180, 15, 10, 32),
+    150: _Sizes(120, 13, 8, 22),
+    600: _Sizes(80, 12, 6, 14),
+    1200: _Sizes(64, 11, 6, 12),
 }
-_SMALLEST = _Sizes(48, 10, 4)
+_SMALLEST = _Sizes(48, 10, 4, 8)
 
 
 def _sizes(rows: int) -> _Sizes:
@@ -137,10 +140,11 @@ def _strip(
     for number, (prefix, side, each) in enumerate(zip(("", f"{work}: "), sides, painted, strict=True)):
         left, summary = sizes.left(number), prefix + _summary(side.volume, brief=True)
         write(picture, (left, margin + line), summary, sizes.font, sizes.half, _FAINT)
-        for place, panel in enumerate(each.panels):
-            picture.paste(panel, (left + place * (sizes.panel + 2), top))
         room = sizes.half if painted[1].legend else sizes.width - 2 * margin
         _write_legend(picture, (left, bottom), each.legend, sizes, room)
+        for panel in each.panels:
+            picture.paste(panel, (left, top))
+            left += panel.width + _GAP
     return picture
 
 
@@ -176,5 +180,5 @@ def _summary(volume: Volume, *, brief: bool = False) -> str:
     sizes = [volume.geometry.placements[axis].spacing for axis in volume.spatial_axes]
     if not any(sizes):
         return shape
-    voxel = times.join(f"{size:.3g}" if size else "?" for size in sizes)
+    voxel = times.join(f"{float(f'{size:.3g}'):g}" if size else "?" for size in sizes)
     return f"{shape}, {'' if brief else 'voxel '}{voxel} {volume.geometry.unit or ''}"

@@ -51,7 +51,8 @@ def write_sheet(rows: Sequence[Row], path: Path, *, replace: bool = False) -> No
 def _band(rows: Sequence[Row], cell: int, columns: int, *, ruled: bool) -> np.ndarray:
     band = np.full((max(row.height for row in rows), cell * columns, 3), PAPER, np.uint8)
     for column, row in enumerate(rows):
-        band[: row.height, column * cell : column * cell + row.width] = row.pixels()
+        pixels, place = row.pixels(), band[:, column * cell : column * cell + row.width]
+        place[: row.height], place[row.height :] = pixels, pixels[-1]  # A short row's paper fills its cell.
     if ruled:
         band[-1] = band[:, cell::cell] = _RULE
     return band

@@ -38,6 +38,8 @@ class Side(NamedTuple):
     channel_axis: int | None
     channels: range
     """Those that are drawn together; without a `channel_axis`, just 0."""
+    own_scale: bool = False
+    """Its values are of another size than the input's, so one scale would leave either side black."""
 
 
 class Slice(NamedTuple):
@@ -64,12 +66,15 @@ def choose_sides(plan: Plan) -> tuple[Side, Side]:
         nearest = round((old.step * middle[axis] + old.shift - new.shift) / new.step)
         new_middle[axis] = min(max(nearest, 0), pooled.shape[axis] - 1)
 
-    votes, drawn = bool(plan.options.method and plan.options.method.votes), _drawn_axes(choose_views(volume))
+    method = plan.options.method
+    votes, drawn = bool(method and method.votes), _drawn_axes(choose_views(volume))
     were_labels = not volume.colour and (volume.labels or votes or bool(plan.options.values))
     are_labels = not pooled.colour and (pooled.labels or votes)
+    channels = _channels(pooled, whole(pooled.shape), drawn)
+    own_scale = bool(method and method.grows) or plan.options.command == "backward"
     return (
         Side(volume, steps, middle, were_labels, *_channels(volume, spans, drawn)),
-        Side(pooled, new_steps, new_middle, are_labels, *_channels(pooled, whole(pooled.shape), drawn)),
+        Side(pooled, new_steps, new_middle, are_labels, *channels, own_scale),
     )
 
 
