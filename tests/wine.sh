@@ -27,7 +27,7 @@ with open("pyproject.toml", "rb") as file:
 wanted = project["dependencies"].copy()
 for extra in ("zarr", "cluster", "dev"):
     wanted += project["optional-dependencies"][extra]
-print(*(each for each in wanted if not each.startswith(("poolcli", "build", "mypy", "ruff"))), sep="\n")
+print(*(each for each in wanted if not each.startswith(("poolcli", "build", "mypy", "ruff", "torch"))), sep="\n")
 # pip judges markers by the system that it runs on, so it misses what only Windows needs.
 print("colorama", "tzdata", sep="\n")
 END

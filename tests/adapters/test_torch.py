@@ -235,6 +235,10 @@ def test_errors_and_warnings_are_poolclis(torch):
         poolcli.pool(x, kernal=2)
     with pytest.raises(poolcli.DataError, match="float8"):
         poolcli.pool(x.to(torch.float8_e5m2), kernel=2)
+    with pytest.raises(poolcli.DataError, match="to_dense"):
+        poolcli.pool(x.to_sparse(), kernel=2)
+    with pytest.raises(poolcli.DataError, match="forward-mode"):
+        torch.func.jvp(lambda x: poolcli.pool(x, kernel=2), (x.float(),), (x.float(),))
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(2):
             poolcli.pool(x, kernel=2, ignore=-1)

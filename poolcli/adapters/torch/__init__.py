@@ -7,11 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from poolcli.adapters.torch import gradients
 from poolcli.adapters.torch.computing import compute
 from poolcli.adapters.torch.keywords import as_text
 from poolcli.adapters.torch.shapes import fake
+from poolcli.errors import DataError
+from poolcli.run.arrays import as_array
 from poolcli.run.calls import Outcome, Task
 
 _NAMES: dict[Task, str] = {
@@ -45,9 +48,17 @@ def _register() -> torch.library.Library:
 _library = _register()  # The operators last as long as it does.
 
 
+def _as_tensor(given: Any) -> Any:
+    if not isinstance(given, torch.Tensor):
+        return torch.from_numpy(as_array(given).copy())
+    if unpack_dual(given).tangent is not None:  # PyTorch would take an operator's tangent for 0.
+        raise DataError("poolcli has no forward-mode derivatives. Use backward() or torch.autograd.grad.")
+    return given
+
+
 def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
     """torch.compile traces this. The operator issues the warnings, so that compiled code does too."""
-    first, second = torch.as_tensor(given[0]), torch.as_tensor(given[1]) if len(given) > 1 else None
+    first, second = _as_tensor(given[0]), _as_tensor(given[1]) if len(given) > 1 else None
     method, shape = method if method is None else str(method).lower(), []
     if task == "unpool" and type(keywords["shape"]) is torch.Size:  # Its lengths may be symbolic.
         shape = [*keywords.pop("shape")]

@@ -37,6 +37,8 @@ def compute(task: Task, first: Any, second: Any, shape: Shape, method: str | Non
 def _as_array(tensor: Any) -> Any:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise DataError(f"poolcli does not run on {tensor.device.type}. Move the tensor to the CPU.")
+    if tensor.layout != torch.strided:
+        raise DataError("The tensor is sparse. Call to_dense() on it first.")
     numpy_type(tensor.dtype)
     tensor = tensor.detach().float() if tensor.dtype == torch.bfloat16 else tensor.detach()
     return tensor if tensor.is_cuda else tensor.numpy()

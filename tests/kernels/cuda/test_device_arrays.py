@@ -161,11 +161,14 @@ def test_torch(name):
 
 
 @needs_gpu
-def test_a_tensor_that_requires_a_gradient_is_only_read():
+@pytest.mark.parametrize("name", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("method", "gradient"), [("max", [0, 1, 0, 1]), ("avg", [0.5] * 4)])
+def test_a_tensor_trains(name, method, gradient):
     torch = pytest.importorskip("torch")
-    x = torch.arange(4.0, device="cuda", requires_grad=True)
-    y = poolcli.pool(x, "max", factor=2)
-    assert (y.tolist(), y.requires_grad) == ([1, 3], False)
+    x = torch.arange(4, dtype=getattr(torch, name), device="cuda").requires_grad_()
+    y = poolcli.pool(x, method, factor=2)
+    y.sum().backward()
+    assert (y.dtype, y.is_cuda, x.grad.tolist()) == (x.dtype, True, gradient)
     with pytest.raises(poolcli.UsageError, match="the other is not"):
         poolcli.pool_backward(x, y.cpu(), "max", factor=2)
 
