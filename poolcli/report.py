@@ -172,9 +172,7 @@ def make_report(
     images = plan.images
     lost = lost or [[None] * len(image.levels) for image in images]
     labels_lost = lost[0]
-    report = bare_report(
-        next(each for each in images if not each.place.keeps_levels).options, None, None, status
-    )
+    report = bare_report(next(each for each in images if not each.place.is_kept).options, None, None, status)
     report["input"] = _describe_file(first.input, plan.inputs[0])
     report["output"] = _describe_output(plan)
     report["memory_bytes"] = max((stage.schedule.memory for stage in plan.stages), default=0)
@@ -209,7 +207,7 @@ def _image_fields(image: Plan, lost: Lost) -> dict[str, Any]:
     method, described = image.options.method, describe_volume(image.stored(0))
     return {
         "name": image.place.inside,
-        "method": method.name if method and not image.place.keeps_levels else None,
+        "method": method and method.name,
         **{key: described[key] for key in ("shape", "dtype", "axes", "voxel_size", "unit")},
         **(
             {"levels": _levels(image, lost)}
@@ -227,7 +225,7 @@ def _all_dropped(images: Sequence[Plan]) -> list[str]:
     """A label image's losses are named as its own, unless they are its image's too. In place there are none."""
     lost = [(each.place.label, _metadata_dropped(each)) for each in images if not each.options.in_place]
     shared = {name for label, names in lost for name in names if not label}
-    own = {f"{name} of labels/{label}" for label, names in lost for name in names if name not in shared}
+    own = {f"{name} of labels/{label.name}" for label, names in lost if label for name in set(names) - shared}
     return sorted(shared | own)
 
 

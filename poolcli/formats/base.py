@@ -110,20 +110,37 @@ class Contents(NamedTuple):
     """It is a plate or the like, and not one image."""
 
 
+class Existing(NamedTuple):
+    """An image that is amended in place."""
+
+    native: Any
+    """That of its StoredImage."""
+    kept: tuple[Volume, ...] = ()
+    """Its levels, if they stay as they are."""
+
+
+class LabelOn(NamedTuple):
+    """How a label image lies on its image."""
+
+    name: str
+    image: Layout | None
+    """The image's last level."""
+    has_its_grid: bool
+    takes_its_axes: bool
+
+
 class Place(NamedTuple):
     """Where an image goes in an output that holds several."""
 
     inside: str = ""
-    beside: Layout | None = None
-    """The last level of the image that it labels, or else of the output's first image."""
-    label: str = ""
-    """Its name, if it is a label image."""
-    has_its_grid: bool = False
-    takes_its_axes: bool = False
-    existing: Any = None
-    """Its `StoredImage.native`, if it is there already and only gains levels."""
-    keeps_levels: bool = False
-    """It is there already, and stays as it is."""
+    earlier: Layout | None = None
+    """A level of an image that comes before it in the output."""
+    label: LabelOn | None = None
+    existing: Existing | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return bool(self.existing and self.existing.kept)
 
 
 @dataclass(frozen=True)

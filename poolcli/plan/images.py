@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from poolcli.errors import DataError, naming
-from poolcli.formats.base import Group, Place
+from poolcli.formats.base import Existing, Group, LabelOn, Place
 from poolcli.model.operation import Copy
-from poolcli.model.volume import Volume
 from poolcli.options import Options
 from poolcli.plan.blocks import Budget
 from poolcli.plan.label_images import fit_added, fit_carried, following
@@ -28,10 +27,7 @@ class Image(NamedTuple):
     labels: tuple[Image, ...] = ()
     is_added: bool = False
     """It comes from --labels."""
-    existing: object = None
-    """In place: what its format knows of it."""
-    kept: tuple[Volume, ...] = ()
-    """In place: the levels that it has, if they are to stay."""
+    existing: Existing | None = None
 
 
 def plan_images(
@@ -42,31 +38,25 @@ def plan_images(
     groups = dict(groups)
     for image in images:
         first = plans[0].outputs[-1].layout if plans and destination else None
-        place = Place(image.name, first, existing=image.existing, keeps_levels=bool(image.kept))
-        steps = (shrinkings(image.kept) or []) if image.kept else None
         with naming(image.inputs[0].path if image.name else None):
-            plan = make_plan(
-                image.options, image.inputs, destination, budget, Role(len(plans), place, steps=steps)
-            )
-        labels: list[Plan] = []
+            role = Role(len(plans), Place(image.name, first, existing=image.existing))
+            plan = make_plan(image.options, image.inputs, destination, budget, role)
+        labels: dict[str, Plan] = {}
         folder = f"{image.name}/labels".lstrip("/")
         for label in image.labels:
             with naming(label.inputs[0].path):
-                role = Role(len(plans) + 1 + len(labels), Place(f"{folder}/{label.name}"))
-                planned = _plan_label(label, image, plan, role, destination, budget)
-            labels += [planned] if planned else []
-            if not planned:
-                cause = "it has another shape than the image, and does not say where it lies"
-                plan = _dropping(
-                    plan, [f"labels/{label.name}/"], f"labels/{label.name} is left out: {cause}."
-                )
+                planned = _plan_label(label, f"{folder}/{label.name}", plan, len(plans) + 1 + len(labels))
+            if planned:
+                labels[label.name] = planned
+            else:
+                name, cause = f"labels/{label.name}", "it has another shape, and does not say where it lies"
+                plan = _dropping(plan, [f"{name}/"], f"{name} is left out: {cause}.")
         if labels:
             own = groups.get(folder, Group({}, {}))
-            names = [each.place.label for each in labels]
-            groups[folder] = own._replace(attributes=own.attributes | {"labels": names})
+            groups[folder] = own._replace(attributes=own.attributes | {"labels": list(labels)})
         else:
             groups = {name: each for name, each in groups.items() if not f"{name}/".startswith(f"{folder}/")}
-        plans += [plan, *labels]
+        plans += [plan, *labels.values()]
     if not all(_is_verbatim(plan) for plan in plans if not plan.place.label):
         files = [f"{name}/{file}" for name, each in groups.items() for file in each.descriptions]
         plans[0] = _dropping(plans[0], files)
@@ -76,31 +66,23 @@ def plan_images(
     return replace(plans[0], stages=stages, members=members, groups=groups)
 
 
-def _plan_label(
-    label: Image, image: Image, plan: Plan, role: Role, destination: Destination | None, budget: Budget
-) -> Plan | None:
+def _plan_label(label: Image, inside: str, image: Plan, number: int) -> Plan | None:
     given = label.inputs[0]
-    fitted = fit_added(given.volume, plan) if label.is_added else fit_carried(given.volume, plan)
+    fitted = fit_added(given.volume, image) if label.is_added else fit_carried(given.volume, image)
     if fitted is None:
         return None
-    options, windows = following(fitted, plan, label.options)
-    steps = None
-    if options.command == "pyramid":
-        steps = (shrinkings(label.kept) or []) if label.kept else _image_steps(image, plan)
-    place = role.place._replace(
-        beside=plan.outputs[-1].layout if destination else None,
-        label=label.name,
-        has_its_grid=not fitted.maps or options.command == "pool",
-        takes_its_axes=label.is_added,
-        existing=label.existing,
-        keeps_levels=bool(label.kept),
-    )
-    role = role._replace(place=place, windows=windows, steps=steps)
-    return make_plan(options, [replace(given, volume=fitted.volume)], destination, budget, role)
+    options, windows = following(fitted, image, label.options)
+    layout = image.outputs[-1].layout if image.outputs else None
+    on_image = LabelOn(label.name, layout, not fitted.maps or options.command == "pool", label.is_added)
+    place = Place(inside, layout, on_image, label.existing)
+    steps = _steps_of(image) if options.command == "pyramid" and not place.is_kept else None
+    options = replace(options, method=None) if place.is_kept else options
+    inputs = [replace(given, volume=fitted.volume)]
+    return make_plan(options, inputs, image.destination, image.budget, Role(number, place, windows, steps))
 
 
-def _image_steps(image: Image, plan: Plan) -> list[Shrinking]:
-    steps = shrinkings(image.kept or [level.output for level in plan.levels])
+def _steps_of(image: Plan) -> list[Shrinking]:
+    steps = shrinkings([level.output for level in image.levels])
     if steps is None:
         raise DataError(
             "its image has levels that are not whole fractions of each other, so it cannot get the same. "

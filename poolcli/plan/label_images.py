@@ -98,7 +98,14 @@ def _pairs(behind: Behind) -> list[tuple[int, int]]:
 
 
 def _has_grid(label: Volume, image: Volume, behind: Behind) -> bool:
-    return all(label.shape[axis] in (1, image.shape[other]) for axis, other in _pairs(behind))
+    """One plane stands for all of the image's, unless it says that it is a later one."""
+
+    def suits(axis: int, other: int) -> bool:
+        start = label.geometry.placements[axis].start
+        is_first = other not in image.spatial_axes or start in (0, image.geometry.placements[other].start)
+        return label.shape[axis] == image.shape[other] or (label.shape[axis] == 1 and is_first)
+
+    return all(itertools.starmap(suits, _pairs(behind)))
 
 
 def _covers(label: Volume, image: Volume, behind: Behind) -> bool:
@@ -153,6 +160,10 @@ def _placed(label: Volume, image: Plan, behind: Behind, maps: dict[int, IndexMap
     stated = image.levels[0].input
     moves = {other: maps[axis] for axis, other in _pairs(behind) if axis in maps}
     world = stated.geometry.resampled([moves.get(axis, IndexMap()) for axis in range(stated.ndim)])
+    for axis in () if world.oriented else moves:  # Without origins, the two grids would share their corner.
+        world = world.with_placement(
+            axis, replace(world.placements[axis], origin=world.placements[axis].start)
+        )
     placements = tuple(Placement() if other is None else world.placements[other] for other in behind)
     spare = [letter if letter not in stated.axes else "n" for letter in label.axes or "n" * label.ndim]
     letters = "".join(

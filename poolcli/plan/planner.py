@@ -16,7 +16,7 @@ from poolcli.plan.blocks import Budget
 from poolcli.plan.gradient import plan_gradient
 from poolcli.plan.levels import plan_copy, plan_pooling
 from poolcli.plan.plan import Destination, Input, Level, Output, Plan
-from poolcli.plan.pyramid import Shrinking, plan_base, plan_coarser, plan_following
+from poolcli.plan.pyramid import Shrinking, describe_levels, plan_base, plan_coarser, plan_following
 from poolcli.plan.stages import plan_stages
 from poolcli.plan.windows import Given
 
@@ -52,7 +52,7 @@ def make_plan(
         else []
     )
     plan = Plan(options, tuple(inputs), tuple(levels), destination, tuple(outputs), (), budget, role.place)
-    if budget is None or role.place.keeps_levels:
+    if budget is None or role.place.is_kept:
         return plan
     return replace(plan, stages=tuple(plan_stages(plan, budget, role.number)))
 
@@ -65,6 +65,11 @@ class _Planner:
     role: Role
 
     def planned(self) -> Planned:
+        if (existing := self.role.place.existing) and existing.kept and self.destination:
+            levels, target = describe_levels(existing.kept), self._target(existing.kept[0], self.destination)
+            return levels, self.destination.format.pyramid.plan_levels(
+                [each.output for each in levels], target, ""
+            )
         planners = {"backward": self._gradient, "pyramid": self._pyramid}
         return planners.get(self.options.command, self._pooling)()
 
@@ -99,7 +104,7 @@ class _Planner:
         # Later levels are read back from the store, so they are planned in its order and type.
         (layout,) = self._lay_out(base)
         is_verbatim = layout.volume.dtype == given.dtype.newbyteorder("=") and not given.scaling
-        if options.in_place and not (is_verbatim or self.role.place.keeps_levels):
+        if options.in_place and not is_verbatim:
             raise DataError(
                 f"its new levels would hold {'scaled values' if given.scaling else layout.volume.dtype}, "
                 "unlike its level 0. Write a new store without --in-place."

@@ -11,6 +11,7 @@ from poolcli.errors import DataError
 from poolcli.formats.registry import PYRAMID_SUFFIX
 from poolcli.model.arguments import PerAxis
 from poolcli.model.volume import Volume
+from poolcli.model.window import Sliding
 from poolcli.options import Options
 from poolcli.plan.axes import values_by_axis
 from poolcli.plan.levels import check_values, plan_copy, plan_pooling, scaled_type
@@ -50,6 +51,19 @@ def shrinkings(levels: Sequence[Volume]) -> list[Shrinking] | None:
         else:
             return None
     return steps
+
+
+def describe_levels(volumes: Sequence[Volume]) -> list[Level]:
+    """Levels that exist, for the report. Each has the factors that its voxel sizes suggest."""
+    levels = []
+    for finer, volume in zip((volumes[0], *volumes), volumes, strict=False):
+        if volume.axes != finer.axes:
+            break
+        pairs = zip(volume.geometry.placements, finer.geometry.placements, strict=True)
+        factors = [max(round(own.step / other.step), 1) for own, other in pairs]
+        windows = tuple(map(Sliding, finer.shape, volume.shape, factors, factors))
+        levels.append(replace(plan_copy(volume, Options("convert", None)), windows=windows))
+    return levels
 
 
 def plan_following(base: Volume, steps: Sequence[Shrinking], options: Options) -> list[Level]:

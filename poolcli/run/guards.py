@@ -16,7 +16,6 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import read_saved, refuse_saved_work
 from poolcli.run.overwrites import refuse_inputs
 from poolcli.storage import disk
-from poolcli.storage.amendment import Amendment
 from poolcli.storage.location import is_empty_folder
 from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.transaction import sweep
@@ -106,10 +105,7 @@ def commit(transaction: AnyTransaction, plan: Plan, replaces: bool) -> None:
     path = plan.outputs[-1].path
     with writing(path):
         try:
-            if isinstance(transaction, Amendment):
-                stores.amend(transaction, plan)
-            else:
-                transaction.commit(replace=replaces)
+            transaction.commit(replace=replaces)
         except FileExistsError:
             raise OutputExists(path, "another run has just written it. Give --force to replace it.") from None
 

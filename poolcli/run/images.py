@@ -9,9 +9,7 @@ from typing import Self
 
 from poolcli.errors import DataError, InputError, UsageError, naming, reading
 from poolcli.formats import registry
-from poolcli.formats.base import Contents, StoredImage
-from poolcli.model.methods import METHODS
-from poolcli.model.volume import Volume
+from poolcli.formats.base import Contents, Existing, StoredImage
 from poolcli.options import Options
 from poolcli.plan.axes import resolve_axes
 from poolcli.plan.blocks import Budget
@@ -67,20 +65,20 @@ class OpenImages(contextlib.ExitStack):
             pairs = zip(images, stored, strict=True)
             images = [_with_labels_carried(image) if each.labels else image for image, each in pairs]
             images[0] = images[0].with_unused(contents.unused)
-        kept = [self._kept(each) for each in stored]
+        existing = [self._existing(each) for each in stored]
+        carried = [[self._carried(label) for label in each.labels] for each in stored]
         if self.refusal and not options.explain:
             raise self.refusal
-        completed = _completed(options, images, [bool(each) for each in kept])
+        completed = _completed(options, images, existing)
         self._images = [
             Image(
                 self._name(each),
-                (image, *inputs[1:]),
-                own,
-                (*(self._carried(label) for label in each.labels), *self._added(each)),
-                existing=each.native if options.in_place else None,
-                kept=levels,
+                (images[at], *inputs[1:]),
+                completed[at],
+                (*carried[at], *self._added(each)),
+                existing=existing[at],
             )
-            for each, image, own, levels in zip(stored, images, completed, kept, strict=True)
+            for at, each in enumerate(stored)
         ]
         self.options = completed[0]
 
@@ -128,30 +126,26 @@ class OpenImages(contextlib.ExitStack):
             opened.watch(region, is_amended=options.in_place)
         return opened.input
 
-    def _kept(self, image: StoredImage) -> tuple[Volume, ...]:
-        """In place: the image's levels, if it has several and they are not to be replaced."""
+    def _existing(self, image: StoredImage) -> Existing | None:
         options = self.options
-        if not options.in_place or options.force or len(image.levels) < 2:
-            return ()
-        if not (options.skip_existing or options.labels):
+        if not options.in_place:
+            return None
+        has_levels, kept = len(image.levels) > 1 and not options.force, []
+        if has_levels and not (options.skip_existing or options.labels):
             self.refusal = self.refusal or OutputExists(
                 image.path,
                 f"it has {len(image.levels)} levels already. "
                 "Give --force to replace them, or --skip-existing to keep them.",
             )
-            return ()
-        volumes = []
-        for path in image.levels:
-            with registry.open_input(path)[1] as source:
-                volumes.append(source.volume)
-        return tuple(volumes)
+        elif has_levels:
+            for path in image.levels:
+                with registry.open_input(path)[1] as source:
+                    kept.append(source.volume)
+        return Existing(image.native, tuple(kept))
 
     def _carried(self, label: StoredImage) -> Image:
         given = self._open(self._inner(label.path), self.options, whole=True)
-        existing = label.native if self.options.in_place else None
-        return Image(
-            label.name, (given,), replace(self.options, dtype=None), existing=existing, kept=self._kept(label)
-        )
+        return Image(label.name, (given,), replace(self.options, dtype=None), existing=self._existing(label))
 
     def _added(self, image: StoredImage) -> list[Image]:
         added, options = [], replace(self.options, in_place=False)
@@ -174,15 +168,17 @@ def _with_labels_carried(image: Input) -> Input:
     return replace(image, volume=replace(image.volume, entries=entries))
 
 
-def _completed(options: Options, images: Sequence[Input], are_kept: Sequence[bool]) -> list[Options]:
+def _completed(
+    options: Options, images: Sequence[Input], existing: Sequence[Existing | None]
+) -> list[Options]:
     """The options for each image. The first that does not declare labels decides the method for all such."""
     if len(images) > 1 and options.command == "fractions" and not options.values:
         raise DataError("its images must all get the same channels. Name the labels, as with --values 1,2.")
     usual, completed = None, []
-    for image, is_kept in zip(images, are_kept, strict=True):
+    for image, there in zip(images, existing, strict=True):
         with naming(image.path if len(images) > 1 else None):
-            if is_kept:  # Its levels are only described, so any method that suits all values will do.
-                own = replace(options, method=METHODS["nearest"], filter=None)
+            if there and there.kept:
+                own = replace(options, method=None)
             elif image.volume.labels:
                 own = labels.with_method(options, image)
             else:

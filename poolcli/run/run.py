@@ -27,7 +27,6 @@ from poolcli.run.sidecars import SidecarFiles, Sidecars
 from poolcli.run.stages import Progress, log_stage, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
-from poolcli.storage.amendment import Amendment
 from poolcli.storage.remote import Url
 from poolcli.storage.transaction import Transaction
 from poolcli.storage.upload import AnyTransaction, RemoteTransaction
@@ -139,7 +138,7 @@ def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
             output.path, output.format.markers, resumable=options.resume, memory=options.memory
         )
     if options.in_place:
-        return Amendment(output.path, keeps_work=options.resume)
+        return stores.amendment(plan)
     return Transaction(output.path, (*sidecars, *output.layout.files), resumable=plan.options.resume)
 
 

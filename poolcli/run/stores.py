@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 
@@ -24,13 +25,13 @@ def write_groups(plan: Plan, workspace: Workspace) -> None:
 def recover(store: Destination) -> None:
     """Take back what a killed run left half done, before the store is read."""
     if os.path.lexists(resumable_folder(store.path)):
-        with Amendment(Path(store.path), keeps_work=has_saved_work(store.path)):
+        with Amendment(Path(store.path), lambda pending: (), keeps_work=has_saved_work(store.path)):
             pass
 
 
 def has_nothing_to_add(plan: Plan) -> bool:
     """In place: whether it has levels that are kept, and no others are to be made."""
-    return not plan.stages and any(image.place.keeps_levels for image in plan.images)
+    return not plan.stages and any(image.place.is_kept for image in plan.images)
 
 
 def check_amendable(plan: Plan) -> None:
@@ -39,9 +40,10 @@ def check_amendable(plan: Plan) -> None:
         output.format.store.check_amendable(_placed(plan), Path(output.path))
 
 
-def amend(amendment: Amendment, plan: Plan) -> None:
+def amendment(plan: Plan) -> Amendment:
     output = plan.outputs[-1]
-    amendment.amend(output.format.store.amendments(_placed(plan), Path(output.path), amendment.pending))
+    changes = functools.partial(output.format.store.amendments, _placed(plan), Path(output.path))
+    return Amendment(Path(output.path), changes, keeps_work=plan.options.resume)
 
 
 def _placed(plan: Plan) -> list[tuple[Place, Layout]]:

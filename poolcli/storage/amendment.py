@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +22,11 @@ _ASIDE = "aside"
 
 
 class Add(NamedTuple):
-    """Move a file or folder from the work folder to a name that is free."""
+    """Move a file or folder from the work folder to a name that is free; or, if `is_linked`, a twin of it."""
 
     source: Path
     target: Path
-    is_copied: bool = False
+    is_linked: bool = False
 
 
 class Remove(NamedTuple):
@@ -47,17 +47,20 @@ class _Step(NamedTuple):
     """Its end in the work folder."""
     target: str
     """From the folder that holds the work folder."""
-    before: int = 0
-    after: int = 0
-    """For a rewrite: checksums of the file."""
+    before: int | None = None
+    after: int | None = None
+    """Checksums of the target, unless it is to be absent."""
 
 
 class Amendment(Transaction):
     """Only one run amends a folder at a time, so all of them work where a resumable one does."""
 
-    def __init__(self, amended: Path, *, keeps_work: bool) -> None:
+    def __init__(
+        self, amended: Path, changes: Callable[[Path], Sequence[Change]], *, keeps_work: bool
+    ) -> None:
+        """`changes` gives the commit's steps, from the folder in which the new files have grown."""
         super().__init__(amended, [amended.name], resumable=True)
-        self.keeps_work = keeps_work
+        self._changes, self.keeps_work = changes, keeps_work
 
     def _begin(self) -> None:
         super()._begin()
@@ -70,8 +73,10 @@ class Amendment(Transaction):
     def _undo(self) -> None:
         _take_back(self.folder)
 
-    def amend(self, changes: Sequence[Change]) -> None:
+    def commit(self, *, replace: bool) -> None:
         folder = self.folder
+        disk.flush_tree(folder)  # It may take long, so it comes before the metadata is read.
+        changes = self._changes(self.pending)
         shutil.rmtree(folder / _ASIDE, ignore_errors=True)
         (folder / _ASIDE).mkdir()
         contents: dict[Path, bytes] = {}
@@ -90,14 +95,16 @@ class Amendment(Transaction):
 
     def _prepared(self, change: Change, own: str, contents: dict[Path, bytes]) -> _Step:
         """`contents` has the files that earlier steps rewrite."""
-        path, target = self.folder / own, change.target.relative_to(self.folder.parent).as_posix()
+        path, target = self.folder / own, os.path.relpath(change.target, self.folder.parent)
         if isinstance(change, Remove):
             return _Step("remove", own, target)
         if isinstance(change, Add):
-            if not change.is_copied:
-                return _Step("add", change.source.relative_to(self.folder).as_posix(), target)
+            if not change.is_linked:
+                return _Step(
+                    "add", os.path.relpath(change.source, self.folder), target, None, _checksum(change.source)
+                )
             shutil.copytree(change.source, path, copy_function=_link_or_copy)
-            return _Step("add", own, target)
+            return _Step("add", own, target, None, _checksum(path))
         before = contents.get(change.target) or change.target.read_bytes()
         for file, content in ((path, change.content), (_backup(path), before)):
             file.write_bytes(content)
@@ -111,6 +118,13 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copy(source, target)
+
+
+def _checksum(path: Path) -> int | None:
+    """Of a file's content, or the names in a folder."""
+    if path.is_dir():
+        return zlib.crc32(os.fsencode("/".join(sorted(os.listdir(path)))))
+    return zlib.crc32(path.read_bytes()) if path.is_file() else None
 
 
 def _backup(own: Path) -> Path:
@@ -132,16 +146,13 @@ def _take_back(folder: Path) -> None:
         return
     taken = [step for step in steps if _is_taken(step, folder)]
     expected = {step.target: step.before for step in reversed(steps) if step.kind == "rewrite"}
-    expected |= {step.target: step.after for step in taken if step.kind == "rewrite"}
-    files = {folder.parent / target: checksum for target, checksum in expected.items()}
-    if taken != steps and all(
-        path.is_file() and zlib.crc32(path.read_bytes()) == checksum for path, checksum in files.items()
-    ):
+    expected |= {step.target: step.after for step in taken}
+    if taken != steps and all(_checksum(folder.parent / name) == each for name, each in expected.items()):
         log.info("Taking back %d steps of an unfinished change.", len(taken))
         for step in reversed(taken):
             own, target = folder / step.own, folder.parent / step.target
             if step.kind != "add":
                 local.patiently(os.replace, _backup(own) if step.kind == "rewrite" else own, target)
-            elif os.path.lexists(target):
+            else:
                 local.patiently(os.rename, target, own)
     (folder / _STEPS).unlink()

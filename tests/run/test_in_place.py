@@ -193,6 +193,27 @@ def test_what_cannot_be_amended_is_refused_and_left(tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def test_force_removes_nothing_but_coarser_levels(tmp_path):
+    (make_store(tmp_path, count=2) / "1/notes.txt").write_text("mine")
+    write_image(tmp_path / "upside_down.zarr", [IMAGE[:, ::2, ::2], IMAGE], "cyx", names=["0", "full"])
+    write_label(write_image(tmp_path / "b.zarr", IMAGE, "cyx"), "cells", [CELLS, CELLS[::2, ::2]], "yx")
+    before = snapshot(tmp_path)
+    assert "notes.txt: it lies in a level" in invoke(*IN_PLACE, "--force", "a.zarr", status=1).stderr
+    assert "larger than the first" in invoke(*IN_PLACE, "--force", "upside_down.zarr", status=1).stderr
+    assert "cells: it has 2 levels already" in invoke(*IN_PLACE, "b.zarr", status=1).stderr
+    assert snapshot(tmp_path) == before
+
+
+@VERSIONS
+def test_one_image_of_a_consolidated_plate(tmp_path, version):
+    write_plate(tmp_path / "a.zarr", version)
+    zarr.consolidate_metadata("a.zarr")
+    invoke(*IN_PLACE, "a.zarr/B/2/1")
+    invoke(*IN_PLACE, "--dataset", "A/1", "a.zarr")
+    counts = [len(read_levels("a.zarr", name, use_consolidated=True)) for name in ("A/1/0", "B/2/0", "B/2/1")]
+    assert counts == [3, 1, 3]
+
+
 def at_each_rename(patch, action):
     def step(original, *arguments):
         if arguments[0] in (os.replace, os.rename) or not callable(arguments[0]):
@@ -286,6 +307,16 @@ def test_a_store_that_was_edited_after_a_kill_is_not_taken_back(tmp_path, monkey
     before = snapshot(store)
     invoke(*IN_PLACE, store, status=1)
     assert snapshot(store) == before
+
+
+def test_labels_that_were_added_after_a_kill_stay(tmp_path, monkeypatch):
+    write_image(tmp_path / "run/a.zarr", IMAGE, "cyx")
+    np.save("cells.npy", CELLS)
+    store = moments(tmp_path / "run", monkeypatch, *IN_PLACE, "--labels", "cells=cells.npy")[1] / "a.zarr"
+    write_label(store, "mine", CELLS, "yx")
+    invoke(*IN_PLACE, "--skip-existing", store)
+    for inside in ("", "labels/cells", "labels/mine"):
+        assert_new(store, inside)
 
 
 @pytest.mark.slow

@@ -138,6 +138,18 @@ def test_labels_on_a_coarser_grid_stay_in_their_place(tmp_path):
     assert_pooled(coarser.values, coarse[2:6], (2, 2), "mode")
 
 
+def test_one_plane_stands_for_all_unless_it_says_where_it_lies(tmp_path):
+    image = write_image(tmp_path / "in.zarr", noise((8, 4, 4)), "zyx")
+    write_label(image, "projected", plane := segments((1, 4, 4)), "zyx")
+    write_label(image, "fifth", plane, "zyx", shift=[5, 0, 0])
+    invoke("pyramid", "--levels", 2, image, "levels.zarr")
+    assert [level.shift["z"] for level in read_levels("levels.zarr/labels/fifth")] == [5, 5]
+    invoke("avg", "--factor", "y=2,x=2", image, "out.zarr")
+    assert_pooled(projected := read_levels("out.zarr/labels/projected")[0].values, plane, (1, 2, 2), "mode")
+    expected = np.pad(projected, [(5, 2), (0, 0), (0, 0)])
+    np.testing.assert_array_equal(read_levels("out.zarr/labels/fifth")[0].values, expected)
+
+
 def test_labels_that_lie_nowhere_are_left_out_aloud(tmp_path):
     image = labelled(tmp_path)
     write_label(image, "lost", segments((2, 3, 4)), "zyx", unit=None)

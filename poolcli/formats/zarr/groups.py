@@ -9,6 +9,7 @@ import numpy as np
 
 from poolcli.formats.attributes import attribute_entry
 from poolcli.formats.base import Contents, Group, Layout, StoredImage
+from poolcli.formats.zarr.layouts import group_files, version_of
 from poolcli.formats.zarr.reading import picked_node, sole_node
 from poolcli.formats.zarr.store import (
     Json,
@@ -24,7 +25,6 @@ from poolcli.formats.zarr.store import (
     walk,
     write_json,
 )
-from poolcli.formats.zarr.writing import group_files, version_of
 from poolcli.model.volume import Volume
 from poolcli.storage.remote import AnyPath
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -10,17 +11,18 @@ from typing import Any
 
 from poolcli.errors import OutputError
 from poolcli.formats.base import Layout, Place
+from poolcli.formats.zarr.layouts import group_files, version_of
 from poolcli.formats.zarr.store import (
     METADATA_FILES,
     Json,
     Node,
+    array_files,
     as_object,
     groups_above,
     member_names,
     read_node,
     write_json,
 )
-from poolcli.formats.zarr.writing import group_files, version_of
 from poolcli.storage.amendment import Add, Change, Remove, Rewrite
 
 Placed = Sequence[tuple[Place, Layout]]
@@ -28,25 +30,39 @@ Placed = Sequence[tuple[Place, Layout]]
 
 _MEANWHILE = ".poolcli-new"
 """Ends the name of a new level while an old one has its own."""
-_COPIES = "consolidated_metadata"
+_CONSOLIDATED = "consolidated_metadata"
 
 
 def check_amendable(images: Placed, store: Path) -> None:
-    """Raise if the store has something else under a name that is needed."""
+    """Raise if anything but a coarser level would have to go."""
     for place, layout in images:
         folder = store / place.inside
-        if place.existing is None:
-            needed, old = [folder], []
-        elif place.keeps_levels:
-            continue
-        else:
-            old = _old_folders(place.existing)
-            needed = [folder / top for top in _new_folders(place.existing, _multiscale(layout), old)]
+        needed, old = [] if place.existing else [folder], []
+        if place.existing and not place.is_kept:
+            image = place.existing.native
+            _check_old_levels(image)
+            old = _old_folders(image)
+            needed = [folder / top for top in _new_folders(image, _multiscale(layout), old)]
         for path in needed:
             if os.path.lexists(path) and path not in old:
+                problem = (
+                    "it is needed for new data, but holds something else. Remove it yourself, or move it."
+                )
+                raise OutputError(path, problem)
+
+
+def _check_old_levels(image: Node) -> None:
+    finest = image.shape
+    for level in _old_levels(image):
+        if len(level.shape) != len(finest) or any(map(operator.gt, level.shape, finest)):
+            problem = (
+                "it is listed as a coarser level, but is larger than the first. List the finest level first."
+            )
+            raise OutputError(level.path, problem)
+        for path, indices in array_files(level.path, len(finest)):
+            if indices is None:
                 raise OutputError(
-                    path,
-                    "it is needed for new data, but holds something else. Remove it yourself, or move it.",
+                    path, "it lies in a level that is to be replaced, and is no chunk. Move it."
                 )
 
 
@@ -57,10 +73,10 @@ def amendments(images: Placed, store: Path, pending: Path) -> list[Change]:
     for place, layout in reversed(images):
         if place.existing is None:
             steps.add_label(place, layout)
-        elif not place.keeps_levels:
-            if read_node(place.existing.path) != place.existing:
-                raise OutputError(place.existing.path, "its metadata changed meanwhile. Run again.")
-            steps.replace_levels(place.existing, layout)
+        elif not place.is_kept:
+            if read_node((image := place.existing.native).path) != image:
+                raise OutputError(image.path, "its metadata changed meanwhile. Run again.")
+            steps.replace_levels(image, layout)
     return steps.finished()
 
 
@@ -68,23 +84,28 @@ def _multiscale(layout: Layout) -> Json:
     return layout.details.image.ome["multiscales"][0]
 
 
-def _old_folders(image: Node) -> list[Any]:
-    """Those that hold nothing but a coarser level which no other multiscale lists."""
-    count = len(image.multiscales[0]["datasets"])
-    paths = image.level_paths
+def _old_levels(image: Node) -> Iterator[Node]:
+    """The coarser ones that are there, and have nothing to do with level 0 or another multiscale."""
+    count, paths = len(image.multiscales[0]["datasets"]), image.level_paths
     kept = [path.resolve() for path in (paths[0], *paths[count:])]
+    for level in filter(None, map(read_node, dict.fromkeys(paths[1:count]))):
+        real = level.path.resolve()
+        if level.array and not any(real.is_relative_to(each) or each.is_relative_to(real) for each in kept):
+            yield level
+
+
+def _old_folders(image: Node) -> list[Path]:
+    """For each of those, the outermost folder that holds nothing else."""
     folders = []
-    for path in paths[1:count]:
-        node, real = read_node(path), path.resolve()
-        if (
-            node
-            and node.array
-            and not any(real.is_relative_to(each) or each.is_relative_to(real) for each in kept)
-        ):
-            while path.parent != image.path and member_names(path.parent) == [path.name]:
-                path = path.parent
-            folders.append(path)
-    return list(dict.fromkeys(folders))
+    for path in (Path(level.path) for level in _old_levels(image)):
+        while path.parent != image.path and member_names(path.parent) == [path.name]:
+            path = path.parent
+        folders.append(path)
+    return folders
+
+
+def _attributes_file(group: Node) -> Path:
+    return Path(group.path, "zarr.json" if group.zarr_format == 3 else ".zattrs")
 
 
 def _new_folders(image: Node, multiscale: Json, old: Sequence[Path]) -> list[str]:
@@ -108,7 +129,7 @@ class _Steps:
         self._changes: list[Change] = []
         self._documents: dict[Path, Json] = {}
         """The metadata files that are rewritten, as the steps so far leave them."""
-        self._copies: dict[Path, Json | None] = {}
+        self._withdrawn: dict[Path, Json | None] = {}
         """By a group's file: its consolidated metadata, which is withdrawn until the last steps."""
         self._added: list[Path] = []
         self._removed: list[Path] = []
@@ -126,8 +147,7 @@ class _Steps:
 
     def _set(self, group: Node, key: str, value: Any) -> None:
         """Set one of OME-Zarr's keys, wherever the group has those."""
-        file = Path(group.path, "zarr.json" if group.zarr_format == 3 else ".zattrs")
-        document = self._document(file)
+        document = self._document(file := _attributes_file(group))
         attributes = as_object(document.get("attributes")) if group.zarr_format == 3 else document
         if isinstance(attributes.get("ome"), dict):
             attributes = attributes | {"ome": attributes["ome"] | {key: value}}
@@ -137,18 +157,18 @@ class _Steps:
             attributes = attributes | {key: value}
         self._rewrite(file, document | {"attributes": attributes} if group.zarr_format == 3 else attributes)
 
-    def _withdraw_copies(self, changed: Node) -> None:
+    def _withdraw_consolidated(self, changed: Node) -> None:
         """A reader that finds none reads each array's own metadata."""
         for group in (changed, *groups_above(changed.path)):
             file = Path(group.path, "zarr.json" if group.zarr_format == 3 else ".zmetadata")
-            if file in self._copies or not file.is_file():
+            if file in self._withdrawn or not file.is_file():
                 continue
             document = self._document(file)
-            self._copies[file] = document.get(_COPIES) if group.zarr_format == 3 else document
+            self._withdrawn[file] = document.get(_CONSOLIDATED) if group.zarr_format == 3 else document
             if group.zarr_format == 2:
                 self._changes.append(Remove(file))
-            elif self._copies[file]:
-                self._rewrite(file, document | {_COPIES: None})
+            elif self._withdrawn[file]:
+                self._rewrite(file, document | {_CONSOLIDATED: None})
 
     def _add(self, path: Path) -> None:
         self._changes.append(Add(self._staged(path), path))
@@ -158,26 +178,25 @@ class _Steps:
         folder, version = self._store / place.inside, version_of(layout)
         image = read_node(folder.parent.parent)
         assert image
-        self._withdraw_copies(group := read_node(folder.parent) or image)
+        self._withdraw_consolidated(group := read_node(folder.parent) or image)
         if not (os.path.lexists(folder.parent) or folder.parent in self._added):
             names = sorted(member_names(self._staged(folder.parent)))
             write_json(self._staged(folder.parent), group_files(version, {"labels": names}, {}))
             self._add(folder.parent)
         elif folder.parent not in self._added:
-            if group is image or not (group.zarr_format == 3 or (folder.parent / ".zattrs").is_file()):
+            if group is image or not _attributes_file(group).is_file():
                 raise OutputError(
                     folder.parent, "it is no group of label images. Remove it yourself, or move it."
                 )
             self._add(folder)
-            file = folder.parent / ("zarr.json" if group.zarr_format == 3 else ".zattrs")
-            listed = _listed_labels(self._document(file))
+            listed = _listed_labels(self._document(_attributes_file(group)))
             self._set(group, "labels", [*(name for name in listed if name != folder.name), folder.name])
 
     def replace_levels(self, image: Node, layout: Layout) -> None:
         multiscale, old = _multiscale(layout), _old_folders(image)
         if multiscale == image.multiscales[0] and not old:
             return
-        self._withdraw_copies(image)
+        self._withdraw_consolidated(image)
         others = image.attributes["multiscales"][1:]
         tops = [Path(image.path, top) for top in _new_folders(image, multiscale, old)]
         for top, dataset in zip(tops, multiscale["datasets"][1:], strict=True):
@@ -187,7 +206,7 @@ class _Steps:
         meanwhile = {top: top.with_name(top.name + _MEANWHILE) for top in tops if top in old}
         for top in tops:
             if top in meanwhile:
-                self._changes.append(Add(self._staged(top), meanwhile[top], is_copied=True))
+                self._changes.append(Add(self._staged(top), meanwhile[top], is_linked=True))
             else:
                 self._add(top)
         datasets = [multiscale["datasets"][0]]
@@ -204,18 +223,18 @@ class _Steps:
 
     def finished(self) -> list[Change]:
         """All the steps. The last bring consolidated metadata up to date, from the innermost group outwards."""
-        for number, file in enumerate(sorted(self._copies, key=lambda file: -len(file.parts))):
-            if not (copies := self._copies[file]):
+        for number, file in enumerate(sorted(self._withdrawn, key=lambda file: -len(file.parts))):
+            if not (listing := self._withdrawn[file]):
                 continue
-            copies = copies | {"metadata": self._consolidated(file, as_object(copies.get("metadata")))}
+            listing = listing | {"metadata": self._refreshed(file, as_object(listing.get("metadata")))}
             if file.name == "zarr.json":
-                self._rewrite(file, self._document(file) | {_COPIES: copies})
+                self._rewrite(file, self._document(file) | {_CONSOLIDATED: listing})
             else:
-                (staged := self._pending.with_name(f"consolidated{number}")).write_bytes(_dumped(copies))
+                (staged := self._pending.with_name(f"consolidated{number}")).write_bytes(_dumped(listing))
                 self._changes.append(Add(staged, file))
         return self._changes
 
-    def _consolidated(self, file: Path, old: Json) -> Json:
+    def _refreshed(self, file: Path, old: Json) -> Json:
         """Version 2 lists metadata files by their paths, and version 3 by those of their folders."""
         root, is_v3 = file.parent, file.name == "zarr.json"
         new = {
@@ -226,10 +245,11 @@ class _Steps:
                 key = (path.parent if is_v3 else path).relative_to(root).as_posix()
                 if is_v3 and document.get("node_type") == "group":
                     document = document | {
-                        _COPIES: {"kind": "inline", "must_understand": False, "metadata": {}}
+                        _CONSOLIDATED: {"kind": "inline", "must_understand": False, "metadata": {}}
                     }
                 new[key] = document
-        return new
+        # zarr-python needs the members of a group to follow one another.
+        return dict(sorted(new.items(), key=lambda item: (item[0].count("/"), item[0].split("/"))))
 
     def _added_documents(self) -> Iterator[tuple[Path, Json]]:
         folders = list(self._added)
