@@ -163,7 +163,8 @@ class Url:
     def check_reachable(self) -> None:
         """Raise if its bucket is missing, which a read does not tell from a missing file."""
         if self.server.is_bucket:
-            (self / WORK / HELD / WORK).files()
+            with self.server.asking(self):
+                (self / WORK / HELD / WORK).store().list().result()  # Nothing has that name.
 
     def write_bytes(self, content: bytes) -> None:
         write_all([(self, content)])
