@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
+import itertools
 import logging
 import os
 import shutil
@@ -28,6 +30,7 @@ _UNLIMITED = 2**63
 _CLOCK_SLACK_SECONDS = 60
 
 
+@functools.cache
 def _system_call(platform: str, name: str) -> Any:
     return getattr(ctypes.CDLL(None, use_errno=True), name, None) if sys.platform == platform else None
 
@@ -132,7 +135,8 @@ def move_unless_taken(source: Path, target: Path) -> None:
 
 
 def free_bytes(folder: Path) -> int:
-    for existing in (folder.absolute(), *folder.absolute().parents):
+    folder = folder.absolute()
+    for existing in itertools.chain([folder], folder.parents):
         with contextlib.suppress(OSError, ValueError):
             usage = shutil.disk_usage(existing)
             # Some network and user-space file systems report no size at all.

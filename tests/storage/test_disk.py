@@ -10,6 +10,12 @@ from poolcli.storage import disk
 from tests.command import posix_only
 
 
+@pytest.fixture(autouse=True)
+def _no_remembered_calls(monkeypatch):
+    """Some tests pretend to be on another system."""
+    monkeypatch.setattr(disk, "_system_call", disk._system_call.__wrapped__)
+
+
 def test_flushing_changes_no_byte(tmp_path):
     content = b"\r\n\n\x1a"  # Windows takes the last for the end of a text.
     (tmp_path / "chunk").write_bytes(content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from dataclasses import dataclass
@@ -181,11 +182,18 @@ def stated_scaling(header: Nifti1Header) -> Scaling | None:
 def is_square(affine: np.ndarray) -> bool:
     """Whether the grid's axes are at right angles."""
     cosines = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    return np.allclose(cosines.T @ cosines, np.eye(3), rtol=0, atol=1e-4)
+    return bool(np.abs(cosines.T @ cosines - np.eye(3)).max() <= 1e-4)
 
 
 def spacings(header: Nifti1Header) -> list[float | None]:
     """The voxel sizes: pixdim's, unless an sform without shear puts the voxels another distance apart."""
+    return list(_spacings(header.binaryblock, header.endianness))
+
+
+# This and the qform are asked for several times a file, and were a tenth of the work on a small one.
+@functools.lru_cache(maxsize=1)
+def _spacings(content: bytes, byte_order: str) -> list[float | None]:
+    header = _CLASSES[len(content)](content, byte_order, check=False)
     stated = [stated_step(header, axis) for axis in range(3)]
     if not header["sform_code"] or not is_square(matrix := sform(header)):
         return stated
@@ -202,8 +210,13 @@ def voxel_sizes(header: Nifti1Header) -> np.ndarray:
 
 
 def qform(header: Nifti1Header) -> np.ndarray:
-    repaired = type(header)(header.binaryblock, header.endianness, check=False)
-    repaired["pixdim"][1:4] = voxel_sizes(header)
+    return _qform(header.binaryblock, header.endianness).copy()
+
+
+@functools.lru_cache(maxsize=1)
+def _qform(content: bytes, byte_order: str) -> np.ndarray:
+    repaired = _CLASSES[len(content)](content, byte_order, check=False)
+    repaired["pixdim"][1:4] = voxel_sizes(repaired)
     return np.array(repaired.get_qform(), float)
 
 
