@@ -76,7 +76,7 @@ def run(
         try:
             guards.check(plan, opened)
             sidecars.check()
-            with _cluster(options) as cluster, _transaction(plan, sidecars.names) as transaction:
+            with _cluster(options) as cluster, _transaction(plan, sidecars) as transaction:
                 kind = RemoteJournal if isinstance(transaction, RemoteTransaction) else DiskJournal
                 with open_journal(transaction, plan, opened, saved, kind) as journal:
                     progress = guards.while_held(transaction, progress)
@@ -131,7 +131,7 @@ def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | No
     return contextlib.closing(Cluster(options.scheduler))
 
 
-def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
+def _transaction(plan: Plan, sidecars: Sidecars) -> AnyTransaction:
     output, options = plan.outputs[-1], plan.options
     if isinstance(output.path, Url):
         return RemoteTransaction(
@@ -139,7 +139,8 @@ def _transaction(plan: Plan, sidecars: Sequence[str]) -> AnyTransaction:
         )
     if options.in_place:
         return stores.amendment(plan)
-    return Transaction(output.path, (*sidecars, *output.layout.files), resumable=plan.options.resume)
+    names = (*sidecars.names, *output.layout.files)
+    return Transaction(output.path, names, removed=sidecars.stale, resumable=options.resume)
 
 
 def _draw_preview(plan: Plan) -> None:

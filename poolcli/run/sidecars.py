@@ -34,7 +34,8 @@ class Sidecars:
     def __init__(self, files: SidecarFiles, plan: Plan) -> None:
         self._files, self._plan = files, plan
         self._contents: dict[AnyPath, bytes] = {}
-        self._stale: list[AnyPath] = []
+        self.stale: list[str] = []
+        """The names of an earlier output's sidecars, which would describe this one wrongly."""
         self._dropped: list[str] = []
         self._warnings: list[str] = []
         self.refusal: OutputError | None = None
@@ -99,11 +100,13 @@ class Sidecars:
                 self.refusal = OutputError(
                     path, "it is a folder. Remove it yourself, or choose another name."
                 )
+            elif content is None and isinstance(path, Url):  # A bucket has no commit to remove it with.
+                self.refusal = OutputError(path, "it would not suit the output. Remove it yourself.")
             elif not options.force:
                 problem = "it exists. Give --force to replace it, or --skip-existing to keep it."
                 self.refusal = OutputError(path, problem)
             if content is None:
-                self._stale.append(path)
+                self.stale.append(path.name)
         if content is not None:
             self._contents[path] = content
 
@@ -121,17 +124,14 @@ class Sidecars:
             raise self.refusal
 
     def write(self, transaction: AnyTransaction) -> bool:
-        """Put them where the commit finds them. True if it is to replace one."""
+        """Put them where the commit finds them. True if it is to replace or remove one."""
         for path, content in self._contents.items():
             with writing(path):
                 transaction.pending.with_name(path.name).write_bytes(content)
-        for path in self._stale:
-            with writing(path):
-                path.unlink(missing_ok=True)
-        if self._contents and is_empty_folder(output := self._plan.outputs[-1].path):
+        if (self._contents or self.stale) and is_empty_folder(output := self._plan.outputs[-1].path):
             with writing(output):
                 os.rmdir(output)  # A commit of several names takes it for an earlier output.
-        return self._plan.options.force and any(map(os.path.lexists, self._contents))
+        return self._plan.options.force and (bool(self.stale) or any(map(os.path.lexists, self._contents)))
 
 
 def beside(volume: AnyPath, suffix: str) -> AnyPath:

@@ -50,12 +50,18 @@ class Workspace(NamedTuple):
 
 
 class Transaction:
-    """Creates or replaces the files `names` beside `output`, revealing them in that order."""
+    """Creates or replaces the files `names` beside `output`, revealing them in that order.
 
-    def __init__(self, output: Path, names: Sequence[str], *, resumable: bool = False) -> None:
+    The files `removed` beside it go with the same commit, which must be one that replaces.
+    """
+
+    def __init__(
+        self, output: Path, names: Sequence[str], *, removed: Sequence[str] = (), resumable: bool = False
+    ) -> None:
         self._output = output
         self._parent = output.parent.absolute()
         self._names = names
+        self._removed = removed
         self._prefix = _prefix(self._parent / names[-1])
         self._resumable = resumable
         self._lock: io.FileIO | None = None
@@ -147,7 +153,7 @@ class Transaction:
                 disk.flush_tree(pending)
         self._check_held()
         try:
-            if len(moves) > 1 or not _move_at_once(*moves[0], replace=replace):
+            if len(moves) > 1 or self._removed or not _move_at_once(*moves[0], replace=replace):
                 self._move_in_steps(moves, replace=replace)
         except OSError as error:
             if not (replace and local.may_be_in_use(error)):
@@ -162,13 +168,13 @@ class Transaction:
 
     def _move_in_steps(self, moves: list[tuple[Path, Path]], *, replace: bool) -> None:
         (self.folder / _REPLACED).mkdir(exist_ok=True)
-        intent = {pending.name: _stamp(pending) for pending, _ in moves}
+        intent = dict.fromkeys(self._removed) | {pending.name: _stamp(pending) for pending, _ in moves}
         (self.folder / _INTENT).write_text(json.dumps(intent), "ascii")
         if replace:
             disk.flush(self.folder / _INTENT)
         with _turn(self._prefix):
             # The old header goes first, so that it never describes the new data.
-            for _, final in reversed(moves):
+            for final in (self._parent / name for name in reversed(intent)):
                 if os.path.lexists(final):
                     if not replace:
                         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
@@ -256,7 +262,7 @@ def _undo_commit(folder: Path, prefix: str) -> None:
         if os.path.lexists(folder / PENDING / names[-1]) and not os.path.lexists(folder.parent / names[-1]):
             for name, stamp in zip(names, intent.values(), strict=True):
                 final = folder.parent / name
-                if _stamp(final) == stamp:
+                if stamp and _stamp(final) == stamp:
                     final.unlink()
                 if os.path.lexists(folder / _REPLACED / name):
                     local.patiently(os.replace, folder / _REPLACED / name, final)

@@ -416,6 +416,8 @@ def test_a_batch_with_sidecars(s3, bucket):
     assert s3.contents(f"{bucket}/other")["scan.json"] == b"mine"
     invoke(*batch, f"{bucket}/other", "--force")
     assert s3.contents(f"{bucket}/other") == contents("all")
+    Path("scan.json").write_text("no JSON")
+    assert "would not suit" in invoke(*batch, f"{bucket}/other", "--force", status=1).stderr
 
 
 def test_a_batch_spares_the_inputs_of_its_other_runs(s3, bucket):
