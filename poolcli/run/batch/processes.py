@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from poolcli.errors import interrupted
+from poolcli.errors import interrupted, is_command
 from poolcli.storage.local import can_fork, shielding_children, stop_signals
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ R = TypeVar("R")
 _MOST_QUEUED = 64
 _MOST_AHEAD = 4096  # Results that wait in memory for an earlier one.
 _NAP_SECONDS = 0.02
-_TIDYING_SECONDS = 5
+_TIDYING_SECONDS = 1
 
 
 class Died(NamedTuple):
@@ -49,6 +49,7 @@ class Workers(Generic[T, R]):
     def __init__(self, count: int, work: Callable[[T], R], prepare: Callable[[], None]) -> None:
         """Each worker calls `prepare` first. Both functions, the items and the results must pickle."""
         self._functions = work, prepare
+        self._items: Sequence[T] = ()
         self._workers: dict[Any, _Worker] = {}
         """By the parent's end of its pipe."""
         for _ in range(count):
@@ -70,33 +71,37 @@ class Workers(Generic[T, R]):
             log.info("Worker process %d is started, by %s.", process.pid, method)
 
     def map(self, items: Sequence[T]) -> Iterator[R | Died]:
-        """The results, in order."""
+        """The results, in order. If no worker can be started, they are made here."""
+        self._items = items
         todo = collections.deque(range(len(items)))
         results: dict[int, R | Died] = {}
         for number, item in enumerate(items):
             while number not in results and self._workers:
-                self._hand_out(items, todo, number + _MOST_AHEAD)
+                self._hand_out(todo, number + _MOST_AHEAD)
                 self._collect(todo, results)
             yield results.pop(number) if number in results else self._functions[0](item)
 
-    def _hand_out(self, items: Sequence[T], todo: collections.deque[int], limit: int) -> None:
+    def _hand_out(self, todo: collections.deque[int], limit: int) -> None:
         """Many at a time, which costs the parent less; but fewer towards the end, so that all finish together."""
         depth = min(len(todo) // (4 * len(self._workers)) + 1, _MOST_QUEUED)
         for pipe, worker in self._workers.items():
             if todo and todo[0] < limit and len(worker.pending) <= depth // 2:
                 numbers = [todo.popleft() for _ in range(min(depth - len(worker.pending), len(todo)))]
                 try:
-                    pipe.send([items[number] for number in numbers])
+                    pipe.send([self._items[number] for number in numbers])
                 except OSError:  # It has died, which reading will show.
                     todo.extendleft(reversed(numbers))
                 else:
                     worker.pending.extend(numbers)
 
+    def _ready(self, timeout: float | None) -> list[Any]:
+        return wait(list(self._workers), timeout)
+
     def _collect(self, todo: collections.deque[int], results: dict[int, R | Died]) -> None:
-        ready: list[Any] = wait(list(self._workers), 0)
+        ready = self._ready(0)
         if not ready and all(len(each.pending) > _MOST_QUEUED // 3 for each in self._workers.values()):
             time.sleep(_NAP_SECONDS)  # To wake for every result would take a core from a worker each time.
-        for pipe in ready or wait(list(self._workers)):
+        for pipe in ready or self._ready(None):
             process, pending = self._workers[pipe]
             try:
                 result = pipe.recv()
@@ -111,8 +116,13 @@ class Workers(Generic[T, R]):
             else:
                 results[pending.popleft()] = result
 
+    @property
+    def unanswered(self) -> list[T]:
+        """The items that workers hold. One that was ended in the middle of its work has not tidied up."""
+        return [self._items[number] for worker in self._workers.values() for number in worker.pending]
+
     def close(self) -> None:
-        """Returns once every worker has tidied up and gone."""
+        """Returns once every worker has gone."""
         for pipe in self._workers:
             pipe.close()
         for worker in self._workers.values():
@@ -123,6 +133,7 @@ def _serve(pipe: Any, inherited: Sequence[Any], work: Callable[[T], R], prepare:
     for number in stop_signals():
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda *_: interrupted.set())
+    is_command.set()
     for each in inherited:
         each.close()
     prepare()

@@ -42,6 +42,8 @@ _SMALL_FILE_BYTES = 32 * 2**20
 # With fewer small files, threads are done before processes have made up for their start.
 _FILES_WORTH_A_FORK, _FILES_WORTH_A_SPAWN = 32, 200
 _MOST_PROCESSES = 60  # Windows cannot wait for more.
+# What a worker takes for itself. A few fit in the fixed 250 MiB, and the others come out of --memory.
+_PROCESS_BYTES, _FREE_PROCESSES = 32 * 2**20, 4
 _MOST_SUBMITTED = 1024
 
 
@@ -77,6 +79,11 @@ class _Runner:
         sidecars = SidecarFiles(task.sidecars, task.shares_stem)
         return Outcome(run(options, [task.input], task.output, progress, self.budget, sidecars, draw), *rows)
 
+    def shared(self, count: int, reserved: int = 0) -> _Runner:
+        """One of `count`, which share what `reserved` leaves of the memory."""
+        memory, allowance = (self.budget.memory - reserved) // count, self.budget.allowance // count
+        return replace(self, budget=replace(self.budget, threads=1, memory=memory, allowance=allowance))
+
     def in_share(self, task: Task) -> Outcome | None:
         """None if the task is to run alone: it needs more memory, or its error ends the batch."""
         try:
@@ -90,6 +97,12 @@ class _Runner:
                 raise
             return self.failed(task, error)
         return None
+
+    def sweep(self, task: Task) -> None:
+        """Clear up after a worker that could not."""
+        last = task.output and registry.last_file(file_of(task.output))
+        if isinstance(last, Path) and not self.options.explain:
+            sweep(last)
 
     def failed(self, task: Task, error: Exception) -> Outcome:
         return Outcome(failure_report(self.options, task.input, task.output, error))
@@ -116,9 +129,7 @@ class Batch:
             for is_small, group in itertools.groupby(tasks, lambda task: can_share and _can_share(task))
         ]
         sizes = [len(group) for is_small, group in groups if is_small and len(group) > 1]
-        count = min(budget.threads, max(sizes, default=1))
-        share = replace(budget, threads=1, memory=budget.memory // count, allowance=budget.allowance // count)
-        with self._side_by_side(replace(alone, budget=share), count, sum(sizes)) as spread:
+        with self._side_by_side(alone, min(budget.threads, max(sizes, default=1)), sum(sizes)) as spread:
             for is_small, group in groups:
                 left = group
                 if is_small and len(group) > 1:
@@ -149,21 +160,28 @@ class Batch:
 
     @contextlib.contextmanager
     def _side_by_side(
-        self, runner: _Runner, count: int, files: int
+        self, alone: _Runner, count: int, files: int
     ) -> Iterator[Callable[[Sequence[Task]], Iterator[Outcome | None]]]:
-        """A function that runs tasks `count` at a time, and gives their outcomes in order."""
+        """A function that runs tasks up to `count` at a time, and gives their outcomes in order."""
         is_worth = files >= (_FILES_WORTH_A_FORK if can_fork() else _FILES_WORTH_A_SPAWN)
         # A traceback belongs to its process, and so does the memory of a GPU.
         if is_worth and self._options.device == "cpu" and not self._options.debug:
             from poolcli.run.batch.processes import Workers
 
-            workers = Workers(min(count, _MOST_PROCESSES), runner.in_share, self._prepare)
-            with contextlib.closing(workers):
+            affordable = _FREE_PROCESSES + alone.budget.memory * 3 // 4 // _PROCESS_BYTES
+            count = min(count, affordable, _MOST_PROCESSES)
+            runner = alone.shared(count, reserved=max(count - _FREE_PROCESSES, 0) * _PROCESS_BYTES)
+            workers = Workers(count, runner.in_share, self._prepare)
+            try:
                 yield functools.partial(_on_processes, workers, runner)
+            finally:
+                workers.close()
+                for task in workers.unanswered:
+                    runner.sweep(task)
         else:
             threads = ThreadPoolExecutor(count)
             try:
-                yield functools.partial(_on_threads, threads, runner)
+                yield functools.partial(_on_threads, threads, alone.shared(count))
             finally:
                 threads.shutdown(cancel_futures=True)
 
@@ -182,9 +200,7 @@ def _on_processes(
         if result is None or isinstance(result, Outcome):
             yield result
             continue
-        last = task.output and registry.last_file(file_of(task.output))
-        if isinstance(last, Path) and not runner.options.explain:
-            sweep(last)
+        runner.sweep(task)
         code = result.exit_code
         cause = f"was killed by signal {-code}" if code < 0 else f"ended with status {code}"
         advice = "If memory ran out, give fewer --threads; --skip-existing finishes the job."

@@ -41,13 +41,15 @@ class Trees:
         for spelled in inputs:
             if not os.path.isdir(spelled):
                 yield Found(spelled)
-            elif (real := Path(canonical(Path(spelled)))) == self._out_dir:
+            elif (real := Path(canonical(Path(spelled)))) != self._out_dir:
+                yield from self._walk(spelled, "", "", (real,))
+            elif len(inputs) > 1:  # As * gives it on a second run.
+                log.info("%s is passed over, since it is --out-dir.", spelled)
+            else:
                 raise UsageError(
                     f"--out-dir is the tree {spelled} itself, so outputs would be taken for inputs. "
                     "Give it a folder of its own, which may lie inside the tree."
                 )
-            else:
-                yield from self._walk(spelled, "", "", (real,))
 
     def _walk(self, folder: str, place: str, inner: str, trail: tuple[Path, ...]) -> Iterator[Found]:
         """A folder that is a volume goes to `place`, and what is in it to `inner`. `trail` is the real way here."""
@@ -73,9 +75,8 @@ class Trees:
             real = Path(canonical(Path(path)))
             if os.path.islink(path) and any(each.is_relative_to(real) for each in trail):
                 log.info("%s is not entered, since it leads back.", path)
-            elif (
-                name == "stimuli" and "dataset_description.json" in files
-            ):  # Numbered pictures, but no slices.
+            elif name == "stimuli" and "dataset_description.json" in files:
+                # BIDS keeps numbered pictures there, which are no slices.
                 self.others += (os.path.join(top, each) for top, _, names in os.walk(path) for each in names)
             elif real != self._out_dir:
                 yield from self._walk(path, inner, os.path.join(inner, name), (*trail, real))
@@ -94,7 +95,7 @@ class Trees:
         return sorted(files), sorted(folders)
 
     def _is_output(self, link: str, root: Path) -> bool:
-        if self._out_dir is None or root.is_relative_to(self._out_dir) or not os.path.isdir(self._out_dir):
+        if self._out_dir is None or root.is_relative_to(self._out_dir):
             return False
         return Path(canonical(Path(link))).is_relative_to(self._out_dir)
 
