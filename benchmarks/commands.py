@@ -20,7 +20,7 @@ import tifffile
 import poolcli
 from benchmarks import peer_job, volumes
 from benchmarks.grids import assert_close, dense
-from benchmarks.timing import CORES, OURS, Table, Usage, mebibytes, milliseconds, race, run, seconds_of, tool
+from benchmarks.timing import OURS, Table, Usage, mebibytes, milliseconds, race, run, seconds_of, tool
 
 GIB, QUARTER_GIB, SMALL_SCAN = (512, 1024, 1024), (512, 512, 512), (96, 128, 128)
 HEADER = ["Job", OURS, "Fastest peer", "Speed-up", "Other peers"]
@@ -274,63 +274,3 @@ def labels(folder: Path) -> dict[str, Table]:
         counted, uncounted = (usage.seconds for usage in usages.values())
         table.rows.append([label, f"{counted:.2f} s", f"{uncounted:.2f} s", f"{counted / uncounted:.2f}"])
     return {"labels": table}
-
-
-def _listing(folder: Path, scan: Path, count: int) -> Path:
-    (scans := folder / f"scans{count}").mkdir()
-    for number in range(count):
-        os.link(scan, scans / f"{number:04}.nii.gz")
-    (listing := folder / f"list{count}.txt").write_text(
-        "".join(f"{path}\n" for path in sorted(scans.iterdir()))
-    )
-    return listing
-
-
-def batches(folder: Path) -> dict[str, Table]:
-    scan = volumes.write(folder / "scan.nii.gz", SMALL_SCAN, "int16")
-    few, many = _listing(folder, scan, 200), _listing(folder, scan, 2000)
-    script = (
-        'mkdir "$2" && cd "$1" && ls | OMP_NUM_THREADS=1 '
-        f'xargs -P {CORES} -I NAME "$0" NAME -gz 1 -subsamp2offc "$2/NAME" -odt input'
-    )
-
-    def ours(listing: Path) -> Command:
-        return lambda output: [
-            tool(OURS),
-            "avg",
-            "--factor",
-            2,
-            "-q",
-            "--from-list",
-            listing,
-            "--out-dir",
-            output,
-        ]
-
-    contenders = {
-        OURS: ours(few),
-        "niimath under xargs -P": lambda output: [
-            "sh",
-            "-c",
-            script,
-            niimath.bin,
-            folder / "scans200",
-            output,
-        ],
-    }
-    usages = _contest(folder, "", contenders)
-    large = run(ours(many)(folder / "many"))
-    return {
-        "batches": Table(
-            HEADER[:-1],
-            [
-                _row("200 `.nii.gz` scans of 3 MiB", usages)[:-1],
-                [
-                    "2,000 of them",
-                    f"{large.seconds:.2f} s, {mebibytes(large.peak_bytes)}",
-                    "",
-                    "",
-                ],
-            ],
-        )
-    }

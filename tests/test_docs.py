@@ -82,7 +82,7 @@ RECIPE_OUTPUTS = [
     ["train/head.nii", "train/labels.nii.gz"],
     ["coarse.png", "labels_coarse.nii.gz", "pores_4um.h5"],
     ["isotropic.tif", "projection.tif"],
-    ["bids/derivatives/half/sub-02/anat/sub-02_T1w.nii", "half/sub-01_T1w_half.nii.gz"],
+    ["bids/derivatives/2mm/sub-01/anat/sub-01_T1w.json", "check.png", "half/sub-01_T1w_half.nii.gz"],
     ["pooled/head.nii", "pooled-0.jsonl"],
 ]
 
