@@ -15,6 +15,7 @@ from poolcli.model.arguments import choice, parse_shape, whole_number
 from poolcli.model.volume import Volume
 from poolcli.options import parse_options
 from poolcli.plan.levels import plan_pooling
+from poolcli.run.arrays import as_array
 
 __all__ = ["AvgPool1d", "AvgPool2d", "AvgPool3d", "MaxPool1d", "MaxPool2d", "MaxPool3d", "vl_nnpool"]
 
@@ -32,7 +33,7 @@ def _described(array: Any) -> tuple[Any, tuple[int, ...], np.dtype | None]:
     if interface := getattr(array, "__cuda_array_interface__", None):
         shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
     else:
-        array = array if hasattr(array, "__dask_graph__") else np.asanyarray(array)  # A DataArray has it too.
+        array = array if hasattr(array, "__dask_graph__") else as_array(array)  # A DataArray has it too.
         shape, dtype = array.shape, array.dtype
     return array, shape, dtype if dtype.kind in "biu" else None
 
@@ -111,13 +112,11 @@ class _Layer:
             raise DataError(f"{type(self).__name__} needs an input with {least} axes or more, not {ndim}.")
         if not -ndim <= (self.channel_axis or 0) < ndim:
             raise DataError(f"channel_axis {self.channel_axis} is out of range for {ndim} axes.")
-        return {
-            "kernel": self.kernel_size,
-            "stride": self.stride,
-            "padding": self.padding,
-            "channel_axis": self.channel_axis,
-            "dims": self.pool_dim,
-        }
+        axes = "n" * (ndim - least) + "zyx"[-self.pool_dim :]
+        if self.channel_axis is not None:
+            channel = self.channel_axis % ndim
+            axes = f"{axes[:channel]}c{axes[channel:]}"
+        return {"kernel": self.kernel_size, "stride": self.stride, "padding": self.padding, "axes": axes}
 
     def update(self, x: Any) -> Any:
         x, shape, dtype = _described(x)
@@ -180,12 +179,11 @@ class _MaxPool(_Layer):
         is_tensor = hasattr(x, "new_tensor")
         if not is_tensor and hasattr(x, "__cuda_array_interface__"):
             raise UsageError("On the GPU, a layer gives indices only for a tensor. Use poolcli.pool.")
-        y, indices = api.pool(x, self._method, return_indices=True, **self._options(ndim := len(shape)))
-        channel = None if self.channel_axis is None else self.channel_axis % ndim
-        pooled = [axis for axis in range(ndim) if axis != channel][-self.pool_dim :]
+        options = self._options(ndim := len(shape))
+        y, indices = api.pool(x, self._method, return_indices=True, **options)
         flat = indices * 0
         for axis in reversed(range(ndim)):
-            if axis in pooled:
+            if options["axes"][axis] in "zyx":
                 indices, place = indices // shape[axis], indices % shape[axis]
             else:
                 place = np.arange(shape[axis]).reshape([-1] + [1] * (ndim - 1 - axis))

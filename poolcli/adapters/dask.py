@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from operator import getitem
 from typing import Any
 
 import dask.array
@@ -53,20 +54,25 @@ def build(job: Job, call: Call, arrays: Sequence[Any]) -> Outcome:
     """Lazy results, with a chunk for each chunk of the first array in which some window starts."""
     step, moved = job.step, job.moved(arrays)
     spans = _output_spans(step, moved[0].chunks, like_first=call.task == "backward")
-    needed = [
-        (array, [_edges(sizes) for sizes in array.chunks], reaches)
-        for array, reaches in zip(moved, step.reaches, strict=True)
-        if reaches
+    needed = [(array, reaches) for array, reaches in zip(moved, step.reaches, strict=True) if reaches]
+    work = job.level.operation, job.options.device, [array.dtype for array, _ in needed]
+    name = f"poolcli-{tokenize(work, spans, [array.name for array, _ in needed])}"
+    touched = [
+        [_touched(*along) for along in zip(array.chunks, reaches, spans, strict=True)]
+        for array, reaches in needed
     ]
-    work = job.level.operation, job.options.device, [array.dtype for array, _, _ in needed]
-    name = f"poolcli-{tokenize(work, spans, [array.name for array, _, _ in needed])}"
     tasks = {}
     for place in itertools.product(*(range(len(along)) for along in spans)):
-        region = tuple(along[at] for along, at in zip(spans, place, strict=True))
-        found = [_chunks_in(array, edges, input_region(reaches, region)) for array, edges, reaches in needed]
-        compute = functools.partial(_compute, *work, region, [[*chunks.values()] for chunks in found])
-        tasks[name, *place] = Task((name, *place), compute, *map(TaskRef, itertools.chain(*found)))
-    graph = HighLevelGraph.from_collections(name, tasks, [array for array, _, _ in needed])
+        found = [[*map(getitem, axes, place)] for axes in touched]
+        held = [[[*along.values()] for along in axes] for axes in found]
+        compute = functools.partial(_compute, *work, tuple(map(getitem, spans, place)), held)
+        keys = (
+            key
+            for (array, _), axes in zip(needed, found, strict=True)
+            for key in itertools.product([array.name], *axes)
+        )
+        tasks[name, *place] = Task((name, *place), compute, *map(TaskRef, keys))
+    graph = HighLevelGraph.from_collections(name, tasks, [array for array, _ in needed])
     chunks = [region_shape(along) for along in spans]
     metas = [np.empty((0,) * len(spans), dtype) for dtype in job.types]
     computed = dask.array.Array(graph, name, chunks, meta=metas[0])
@@ -97,18 +103,16 @@ def _first_from(reach: Reach, start: int) -> int:
     return bisect.bisect_left(range(reach.count), start, key=lambda at: reach.inputs(slice(at, at + 1)).start)
 
 
-def _chunks_in(array: Any, edges: Sequence[Sequence[int]], region: Region) -> dict[Any, Region]:
-    """The key of each chunk that a region touches, and the region that the chunk holds."""
-    touched = [
-        range(bisect.bisect_right(along, part.start) - 1, bisect.bisect_left(along, part.stop))
-        for along, part in zip(edges, region, strict=True)
+def _touched(sizes: Shape, reach: Reach, spans: Sequence[slice]) -> list[dict[int, slice]]:
+    """Along one axis, for each span of outputs: the number of each chunk that it needs, and what that holds."""
+    edges = _edges(sizes)
+    return [
+        {
+            at: slice(*edges[at : at + 2])
+            for at in range(bisect.bisect_right(edges, part.start) - 1, bisect.bisect_left(edges, part.stop))
+        }
+        for part in map(reach.inputs, spans)
     ]
-    return {
-        (array.name, *place): tuple(
-            slice(*along[at : at + 2]) for along, at in zip(edges, place, strict=True)
-        )
-        for place in itertools.product(*touched)
-    }
 
 
 def _compute(
@@ -116,15 +120,18 @@ def _compute(
     device: str,
     types: Sequence[np.dtype],
     region: Region,
-    held: Sequence[Sequence[Region]],
+    held: Sequence[Sequence[Sequence[slice]]],
     *chunks: Any,
 ) -> np.ndarray | list[np.ndarray]:
-    """`held` has, for each needed input, the regions of its `chunks`."""
+    """`held` has, for each needed input and each axis, the spans of its `chunks`."""
     step, remaining = make_step(operation, device), map(as_array, chunks)
     # A chunk need not have the type that its array claims.
     inputs = [
-        _joined([(part, np.asarray(next(remaining), dtype)) for part in parts], input_region(reaches, region))
-        for dtype, parts, reaches in zip(types, held, filter(None, step.reaches), strict=True)
+        _joined(
+            [(part, np.asarray(next(remaining), dtype)) for part in itertools.product(*axes)],
+            input_region(reaches, region),
+        )
+        for dtype, axes, reaches in zip(types, held, filter(None, step.reaches), strict=True)
     ]
     outs = [np.empty(region_shape(region), result.dtype) for result in step.results]
     step.fill(inputs, outs, region)

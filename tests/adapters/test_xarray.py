@@ -79,6 +79,18 @@ def test_uneven_coordinates_give_no_voxel_size():
         poolcli.pool(x, voxel_size=2)
 
 
+def test_no_longitude_is_made_up_at_the_date_line():
+    with pytest.warns(poolcli.PoolWarning, match="lon"):
+        assert not poolcli.pool(xr.DataArray([1.0, 2, 3], {"lon": [179, -179, -177]}), factor=2).coords
+
+
+@pytest.mark.parametrize("chunks", [None, 1])
+def test_a_layer_goes_by_place_whatever_the_names(chunks):
+    x = xr.DataArray(np.float32([[1, 8], [3, 2], [7, 0], [5, 4]]), dims=("time", "feature"))
+    y, indices = compat.MaxPool1d(2, return_indices=True)(x.chunk(chunks) if chunks else x)
+    assert (y.values.tolist(), indices.values.tolist()) == ([[3, 8], [7, 4]], [[2, 1], [4, 7]])
+
+
 def test_what_would_be_false_is_dropped_aloud(x):
     x = x.assign_attrs(actual_range=[0, 1], pixel_size=0.5).assign_coords(well=("x", list("abcdefgh")))
     with pytest.warns(poolcli.PoolWarning, match="actual_range, well"):

@@ -108,7 +108,7 @@ def _at(variable: Any, dim: Hashable, places: np.ndarray, is_merged: bool) -> An
     is_number = kind in "iufmM" or (kind == "O" and hasattr(variable.to_numpy().flat[0], "calendar"))
     if not (places % 1).any() and 0 <= places.min() <= places.max() < length and (is_number or not is_merged):
         return variable.isel({dim: places.astype(int)})
-    if not is_number:
+    if not is_number or _doubles_back(variable):
         return None
     variable = variable.to_base_variable()
     if kind in "mM" and variable.dtype.itemsize == 8 and isinstance(variable.dtype, np.dtype):
@@ -118,3 +118,11 @@ def _at(variable: Any, dim: Hashable, places: np.ndarray, is_merged: bool) -> An
     low, high = wide.isel({dim: before}), wide.isel({dim: np.minimum(before + 1, length - 1)})
     result = low + (high - low) * xarray.Variable([dim], places - before)
     return result.astype(variable.dtype) if kind == "f" else result
+
+
+def _doubles_back(variable: Any) -> bool:
+    """As longitudes do at the date line, where the mean of two neighbours is on the far side of the world."""
+    if not isinstance(variable, xarray.IndexVariable):
+        return False
+    index = variable.to_index()
+    return not (index.is_monotonic_increasing or index.is_monotonic_decreasing)
