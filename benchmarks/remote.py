@@ -7,7 +7,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import zlib
 from pathlib import Path
+
+import zarr
+from zarr.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
 
 from benchmarks import volumes
 from benchmarks.timing import Table, race, run, tool
@@ -17,16 +22,20 @@ SHAPE, DELAY = (256, 1024, 1024), 0.05
 PYRAMID = (tool("poolcli"), "pyramid", "--method", "avg", "--chunks", "64,128,128", "--quiet")
 
 
-def _contents(folder: Path) -> dict[str, bytes]:
-    files = filter(Path.is_file, folder.rglob("*"))
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+def _checksums(store: Path | MemoryStore) -> dict[str, int]:
+    """Of each level's voxels, since equal chunks may be compressed to different bytes."""
+    return {name: zlib.crc32(array[...]) for name, array in zarr.open_group(store, mode="r").arrays()}
+
+
+def _downloaded(s3: servers.S3, url: str) -> MemoryStore:
+    return MemoryStore({key: Buffer.from_bytes(content) for key, content in s3.contents(url).items()})
 
 
 def remote(folder: Path) -> dict[str, Table]:
     store, turns = folder / "in.zarr", itertools.count()
     run([*PYRAMID, "--levels", 1, volumes.write(folder / "in.npy", SHAPE, "u2"), store])
     on_disk = run([*PYRAMID, store, folder / "out.zarr"]).seconds
-    expected = _contents(folder / "out.zarr")
+    expected = _checksums(folder / "out.zarr")
     with servers.S3() as s3, servers.Proxy(s3.port) as proxy:
         s3.client.create_bucket(Bucket="bench")
         s3.upload(store, "s3://bench/in.zarr")
@@ -36,7 +45,7 @@ def remote(folder: Path) -> dict[str, Table]:
             if target == folder:
                 Path(output).parent.mkdir()
             seconds = run([*PYRAMID, source, output], environment=servers.environment(proxy.url)).seconds
-            assert (_contents(Path(output)) if target == folder else s3.contents(output)) == expected
+            assert _checksums(Path(output) if target == folder else _downloaded(s3, output)) == expected
             return seconds
 
         rows = []

@@ -109,6 +109,7 @@ def group(path, zarr_format, **attributes):
     zarr.open_group(path, mode="a", zarr_format=zarr_format).attrs.update(nested)
 
 
+@pytest.mark.filterwarnings("ignore:The output lacks")
 @pytest.mark.parametrize("options", [[], ["--ngff", "0.4"], ["--chunks", 4, "--shards", 8]], ids=str)
 def test_reads_what_a_disk_would_give(place, options):
     invoke("pyramid", "--method", "max", "--levels", 2, "--spacing", 2, *options, "in.npy", "my é+.zarr")
@@ -261,8 +262,8 @@ def test_credentials_from_a_file(bucket, monkeypatch):
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.path.abspath("credentials"))
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    assert spawn(*MAX, f"{bucket}/in.zarr", "out.npy").stderr == ""
-    assert np.array_equal(np.load("out.npy"), HALVED)
+    assert spawn(*MAX, f"{bucket}/in.zarr", "out.zarr").stderr == ""
+    assert np.array_equal(zarr.open_array("out.zarr/0")[:], HALVED)
 
 
 def test_an_input_that_is_rewritten_meanwhile_is_an_error(s3, bucket, proxy):
@@ -565,7 +566,7 @@ def test_a_killed_run_is_resumed_from_the_bucket_alone(s3, bucket, proxy, monkey
 def test_a_failed_pyramid_is_resumed(s3, bucket, proxy, monkeypatch):
     monkeypatch.setattr(remote_journal, "_MOST_WAITING", 3)
     arguments = ["pyramid", "--method", "avg", "--levels", 4, "--chunks", 4, "--memory", "40K", "in.npy"]
-    proxy.spoil("PUT .*out.zarr/0/c/3/", 403)
+    proxy.spoil("PUT .*out.zarr/0/c/3/7/9", 403)
     url = f"{bucket}/out.zarr"
     assert "refuses" in failure(*arguments, "--resume", url)
     proxy.faults.clear()
