@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import poolcli
 from poolcli.formats.raw import RawSource
 from poolcli.formats.zarr.arrays import ZarrSource
+from poolcli.formats.zarr.chunks import ChunkSource
 from poolcli.kernels.totals import _Digits
 from tests import oracle
 from tests.command import invoke
@@ -112,7 +113,7 @@ def test_the_input_is_read_once_and_no_level_is_read_back(tmp_path, monkeypatch,
     values = np.random.default_rng(3).integers(0, 60000, (40, 130, 150), "u2")
     np.save(tmp_path / "in.npy", values)
     voxels = {}
-    for source in (RawSource, ZarrSource):
+    for source in (RawSource, ZarrSource, ChunkSource):
 
         def read(self, region, out, plain=source.read):
             voxels[self.volume.shape] = voxels.get(self.volume.shape, 0) + out.size

@@ -26,11 +26,6 @@ from poolcli.model.units import format_bytes
 from poolcli.model.volume import Region, Shape, Volume
 from poolcli.storage.remote import AnyPath, Url, versions
 
-try:
-    import tensorstore
-except ImportError as error:
-    raise missing_extra("The ome-zarr format", "zarr") from error
-
 NUMERIC_TYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 _CONTEXT = {
@@ -316,10 +311,19 @@ def path_problem(path: AnyPath) -> str | None:
     return None
 
 
+def _tensorstore() -> Any:
+    """It takes 25 MiB and a tenth of a second, which a run that only writes the usual chunks is spared."""
+    try:
+        import tensorstore
+    except ImportError as error:
+        raise missing_extra("The ome-zarr format", "zarr") from error
+    return tensorstore
+
+
 @functools.lru_cache(maxsize=64)
 def _context(threads: int | None, opener: int) -> Any:
     """The arrays of a run share their codecs' threads. Runs that go side by side, on a thread each, do not."""
-    return tensorstore.Context(_CONTEXT | {"data_copy_concurrency": {"limit": threads or "shared"}})
+    return _tensorstore().Context(_CONTEXT | {"data_copy_concurrency": {"limit": threads or "shared"}})
 
 
 def open_array(folder: AnyPath, metadata: Json, **options: bool) -> Any:
@@ -328,12 +332,12 @@ def open_array(folder: AnyPath, metadata: Json, **options: bool) -> Any:
     if isinstance(folder, Url):
         files = folder.store()
     else:
-        files = tensorstore.KvStore.open({"driver": "file"}, context=context).result()
+        files = _tensorstore().KvStore.open({"driver": "file"}, context=context).result()
         # A path given in the spec would have its backslashes turned into slashes.
         files.path = folder.resolve().as_posix() + "/"
     metadata = {key: value for key, value in metadata.items() if key != "attributes"}
     spec = {"driver": "zarr3" if metadata["zarr_format"] == 3 else "zarr", "metadata": metadata}
-    return tensorstore.open(spec, kvstore=files, open=True, context=context, **options).result()
+    return _tensorstore().open(spec, kvstore=files, open=True, context=context, **options).result()
 
 
 def _cause(error: Exception) -> str:
@@ -378,7 +382,7 @@ def batches(region: Region, unit: Shape, block: np.ndarray) -> Iterator[tuple[Re
 def write_chunks(array: Any, block: np.ndarray) -> None:
     """Write `block`. Nothing is still being written when this returns or raises."""
     # A plain write fails at its first error, while its other chunks go on. A transaction waits for them all.
-    transaction = tensorstore.Transaction()
+    transaction = _tensorstore().Transaction()
     # This spares a copy. With the cache off, nothing reads the block once the write is done.
     array.with_transaction(transaction).write(block, can_reference_source_data_indefinitely=True).result()
     try:
@@ -453,4 +457,4 @@ class ZarrSource(Source):
         with file_errors(self._path, "a chunk is damaged or cut short"):
             for batch, part in batches(region, self._chunks, out):
                 # Unlike read(), this decodes into the caller's buffer.
-                tensorstore.array(part, copy=False, write=True).write(self._array[batch]).result()
+                _tensorstore().array(part, copy=False, write=True).write(self._array[batch]).result()

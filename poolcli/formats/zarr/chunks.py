@@ -15,10 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from poolcli.errors import missing_extra
+from poolcli.errors import InputError, missing_extra
+from poolcli.formats.base import Source
 from poolcli.formats.zarr.store import TEMPORARY_SUFFIX, Json
 from poolcli.model.access import Access
-from poolcli.model.volume import Region, Shape
+from poolcli.model.volume import Region, Shape, Volume
 from poolcli.storage.local import patiently
 
 try:
@@ -105,12 +106,13 @@ class ChunkFiles:
         """`region` has whole chunks, but for those at the array's end. The fill value is zero."""
         chunk = np.empty(self.chunks, self.dtype)
         plain = chunk.reshape(-1).view(np.uint8)
+        room = np.empty(len(plain) + len(plain) // 64, np.uint8)  # Noise grows a little.
         for path, in_chunk, in_block in self._pieces(region):
             if (part := block[in_block]).shape != self.chunks:
                 plain[:] = 0
             _copy(chunk[in_chunk], part)
             if plain[::_SPARSE_STEP].max() or plain.max():
-                _replace(path, self._encode(plain))
+                _replace(path, self._encode(plain, room))
             else:
                 Path(path).unlink(missing_ok=True)
 
@@ -120,7 +122,8 @@ class ChunkFiles:
             names, in_chunk, in_block = zip(*piece, strict=True)
             yield self.prefix + self.separator.join(names), in_chunk, in_block
 
-    def _encode(self, plain: np.ndarray) -> bytes:
+    def _encode(self, plain: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """The file's content, which may lie in `room`."""
         import imagecodecs
 
         settings = self.settings
@@ -133,16 +136,21 @@ class ChunkFiles:
                 shuffle=SHUFFLES.index(shuffle) if shuffle in SHUFFLES else shuffle,
                 typesize=self.dtype.itemsize,
                 numthreads=1,
+                out=room,
             )
         elif self.codec == "zstd":
             import zstandard  # imagecodecs writes no checksum.
 
             checksum = settings.get("checksum", False)
             coded = zstandard.ZstdCompressor(settings["level"], write_checksum=checksum).compress(plain.data)
+            coded = np.frombuffer(coded, np.uint8)
         else:
-            coded = imagecodecs.gzip_encode(plain, settings["level"]) if self.codec else plain.tobytes()
-        coded = bytes(coded)
-        return coded + google_crc32c.value(coded).to_bytes(4, "little") if self.has_crc else coded
+            coded = imagecodecs.gzip_encode(plain, settings["level"], out=room) if self.codec else plain
+        if not self.has_crc:
+            return coded
+        room[: len(coded)] = coded  # Nothing moves if it is there already.
+        room[len(coded) :][:4] = np.array([google_crc32c.value(coded)], "<u4").view(np.uint8)
+        return room[: len(coded) + 4]
 
     def _decode(self, content: bytes, plain: np.ndarray) -> None:
         import imagecodecs
@@ -167,6 +175,20 @@ class ChunkFiles:
             raise Undecodable
 
 
+class ChunkSource(Source):
+    """An array of poolcli's own, which is read back without loading tensorstore."""
+
+    def __init__(self, path: Path, files: ChunkFiles, volume: Volume) -> None:
+        self._files, self.files, self.volume, self.access = files, (path,), volume, files.access(volume.shape)
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        try:
+            self._files.read(region, out, 0)
+        except Undecodable as error:
+            problem = "a chunk of the unfinished store cannot be read back. Delete that store, and run again."
+            raise InputError(self.files[0], problem) from error
+
+
 def _cut(span: slice, size: int) -> Iterator[tuple[str, slice, slice]]:
     for edge in range(span.start // size * size, span.stop, size):
         start, stop = max(edge, span.start), min(edge + size, span.stop)
@@ -185,12 +207,12 @@ def _copy(target: np.ndarray, source: np.ndarray) -> None:
     target[...] = source
 
 
-def _replace(path: str, content: bytes) -> None:
+def _replace(path: str, content: np.ndarray) -> None:
     """The temporary name is the writer's own, since a cluster may run one block twice."""
     temporary = f"{path}.{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
     try:
-        Path(temporary).write_bytes(content)
+        Path(temporary).write_bytes(content.data)
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        Path(temporary).write_bytes(content)
+        Path(temporary).write_bytes(content.data)
     patiently(os.replace, temporary, path)

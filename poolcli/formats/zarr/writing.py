@@ -16,7 +16,7 @@ from poolcli.errors import InputError, OutputError
 from poolcli.formats.base import Layout, Sink, Source
 from poolcli.formats.zarr import arrays
 from poolcli.formats.zarr.arrays import ZarrSource
-from poolcli.formats.zarr.chunks import ChunkFiles
+from poolcli.formats.zarr.chunks import ChunkFiles, ChunkSource
 from poolcli.formats.zarr.display import with_windows
 from poolcli.formats.zarr.layouts import LevelPlan, group_files
 from poolcli.formats.zarr.store import TEMPORARY_SUFFIX, write_json
@@ -36,12 +36,14 @@ def create_sink(layout: Layout, path: AnyPath) -> Sink:
 
 def join_sink(layout: Layout, path: AnyPath) -> Sink:
     """A further writer to the array that `create_sink` made, in any process."""
-    return ZarrSink(layout, path)
+    return ZarrSink(layout, path, _open_planned(layout.details, path))
 
 
 def open_level(layout: Layout, path: AnyPath) -> Source:
     """Read a level back, whether or not the store is finished. A chunk not yet written reads as zeros."""
     plan: LevelPlan = layout.details
+    if files := ChunkFiles.of(path / plan.name, plan.metadata):
+        return ChunkSource(Path(path, plan.name), files, layout.volume)
     return ZarrSource(path / plan.name, _open_planned(plan, path), layout.volume, plan.chunking)
 
 
@@ -87,12 +89,12 @@ def _remove_temporaries(store: AnyPath) -> None:
 
 
 class ZarrSink(Sink):
-    def __init__(self, layout: Layout, path: AnyPath) -> None:
+    def __init__(self, layout: Layout, path: AnyPath, array: Any = None) -> None:
         self._layout = layout
         self._plan: LevelPlan = layout.details
         self._path = path
-        self._array = _open_planned(self._plan, path)
         self._chunk_files = ChunkFiles.of(path / self._plan.name, self._plan.metadata)
+        self._array = _open_planned(self._plan, path) if array is None and not self._chunk_files else array
 
     def encode(self, region: Region, block: np.ndarray) -> None:
         if self._chunk_files:
