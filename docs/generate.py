@@ -1,6 +1,5 @@
 """Write docs/commands.md and poolcli/keywords.py from the table of options: python docs/generate.py"""
 
-import itertools
 from pathlib import Path
 
 import click
@@ -37,8 +36,7 @@ CALLS = {
 INTRODUCTION = """\
 # Commands
 
-`python docs/generate.py` writes this page from the commands' own help, which `poolcli COMMAND --help` prints.
-[Pooling](pooling.md) says what the options mean, and [Reports](reports.md) what is printed.
+`python docs/generate.py` writes this page from what `poolcli COMMAND --help` prints.
 """
 
 
@@ -47,19 +45,35 @@ def table(header, rows):
     return "".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |\n" for line in lines)
 
 
-def describe(name, command):
-    examples = [line.strip() for line in command.epilog.splitlines() if line.startswith("  ")]
-    usage = f"poolcli {name} [OPTIONS] {command.params[-1].metavar}"
-    return f"### {name}\n\n{command.help}\n\n`{usage}`\n\n```text\n" + "\n".join(examples) + "\n```\n"
+def usage():
+    """A row for each command, and the examples. The methods share theirs, so only the first one's are shown."""
+    commands = poolcli.commands
+    rows = [[f"`{name}`", command.help] for name, command in commands.items()]
+    usual = commands["pool"].params[-1].metavar
+    forms = [f"poolcli COMMAND [OPTIONS] {usual}"] + [
+        f"poolcli {name} [OPTIONS] {paths}"
+        for name, command in commands.items()
+        if (paths := command.params[-1].metavar) != usual
+    ]
+    epilogs = [command.epilog for name, command in commands.items() if name not in list(METHODS)[1:]]
+    examples = [line.strip() for epilog in epilogs for line in epilog.splitlines() if line.startswith("  ")]
+    return [fenced(forms), table(["Command", "Meaning"], rows), fenced(examples)]
 
 
-def takers(names):
-    """The commands that take an option, with the methods' own as one."""
-    if len(names) == len(poolcli.commands):
-        return "all"
+def fenced(lines):
+    return "\n".join(["```text", *lines, "```\n"])
+
+
+def listed(names):
     if set(METHODS) <= set(names):
         names = ["each method", *(name for name in names if name not in METHODS)]
     return ", ".join(names)
+
+
+def takers(names):
+    """The commands that take an option, or those that do not if that is shorter."""
+    others = [name for name in poolcli.commands if name not in names]
+    return min(listed(names), f"all but {listed(others)}", key=len) if others else "all"
 
 
 def option_tables():
@@ -75,12 +89,15 @@ def option_tables():
             for (section, flags, meaning), names in commands_by_option.items()
             if section == title
         ]
-        yield f"### {title}\n\n" + table(["Option", "Meaning", "Commands"], rows)
+        if len({row[2] for row in rows}) == 1:
+            yield f"### {title}\n\nCommands: {rows[0][2]}.\n"
+            yield table(["Option", "Meaning"], [row[:2] for row in rows])
+        else:
+            yield f"### {title}\n\n" + table(["Option", "Meaning", "Commands"], rows)
 
 
 def reference_page():
-    commands = itertools.starmap(describe, poolcli.commands.items())
-    return "\n".join([INTRODUCTION, "## Usage\n", *commands, "## Options\n", *option_tables()])
+    return "\n".join([INTRODUCTION, "## Usage\n", *usage(), "## Options\n", *option_tables()])
 
 
 def keywords_module():

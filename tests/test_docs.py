@@ -12,7 +12,7 @@ import nibabel
 import numpy as np
 import pytest
 
-from tests.command import EXECUTABLE, invoke, posix_only, spawn
+from tests.command import EXECUTABLE, invoke, posix_only
 
 pytestmark = pytest.mark.slow
 
@@ -51,22 +51,22 @@ def run_script(script):
     return result
 
 
+@posix_only
 def test_the_readmes_commands():
-    for line in commands("README.md"):
-        assert "Warning" not in spawn(*shlex.split(line, comments=True)[1:]).stderr
-    for together, alone in (("head.nii", "head_2mm.nii.gz"), ("labels.nii.gz", "labels_2mm.nii.gz")):
-        images = nibabel.load(f"2mm/{together}"), nibabel.load(alone)
-        assert [image.shape for image in images] == [(85, 106, 86)] * 2
-        np.testing.assert_allclose([image.header.get_zooms() for image in images], 2, rtol=1e-6)
-        np.testing.assert_allclose(images[0].affine, images[1].affine, atol=1e-5)
+    [script] = blocks("README.md", "sh")
+    assert "Warning" not in run_script(re.sub(r"(?m)^(pip|make) .*", "", script)).stderr
+    images = nibabel.load("study_2mm/head.nii"), nibabel.load("study_2mm/labels.nii.gz")
+    assert [image.shape for image in images] == [(85, 106, 86)] * 2
+    np.testing.assert_allclose([image.header.get_zooms() for image in images], 2, rtol=1e-6)
+    np.testing.assert_allclose(images[0].affine, images[1].affine, atol=1e-5)
     shown = re.findall(r'<img src="docs/(.*?)"', (ROOT / "README.md").read_text("utf-8"))
     assert shown and all((ROOT / "docs" / name).is_file() and Path(name).is_file() for name in shown)
     assert nibabel.load("pooled.nii").shape == (48, 60, 28)
-    assert sorted(os.listdir("small")) == ["foam.h5", "stack.tif"]
+    assert sorted(os.listdir("stack.ome.zarr")) == ["0", "1", "2", "zarr.json"]
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -78,7 +78,6 @@ def test_links_lead_somewhere():
 
 
 RECIPE_OUTPUTS = [
-    ["2mm/head.nii", "2mm/labels.nii.gz"],
     ["train/head.nii", "train/labels.nii.gz"],
     ["coarse.png", "labels_coarse.nii.gz", "pores_4um.h5"],
     ["isotropic.tif", "projection.tif"],
@@ -91,7 +90,7 @@ RECIPE_OUTPUTS = [
 @pytest.mark.parametrize(
     ("script", "outputs"),
     list(zip(blocks("docs/recipes.md", "sh"), RECIPE_OUTPUTS, strict=True)),
-    ids=["2mm", "cubes", "labels", "stack", "bids", "slurm"],
+    ids=["cubes", "labels", "stack", "bids", "slurm"],
 )
 def test_a_recipe(script, outputs):
     assert "Warning" not in run_script(script).stderr

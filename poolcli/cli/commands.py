@@ -24,7 +24,8 @@ def _examples(*lines: str) -> str:
 poolcli = SuggestingGroup(
     "poolcli",
     help="Pool and downsample volumes of any size: exact values, right geometry, bounded memory.\n\n"
-    "It reads and writes NIfTI, TIFF, HDF5, NumPy, OME-Zarr, MRC, NRRD, MetaImage, MGH and MATLAB files.",
+    "It reads and writes NIfTI, TIFF, HDF5, NumPy, OME-Zarr, MRC, NRRD, MetaImage, MGH and MATLAB files, "
+    "and reads DICOM, Imaris and folders of PNG or JPEG slices.",
     epilog=_examples(
         "poolcli avg --voxel-size 2 t1.nii.gz t1_2mm.nii.gz",
         "poolcli mode --like t1_2mm.nii.gz atlas.nii.gz atlas_2mm.nii.gz",
