@@ -36,7 +36,8 @@ CALLS = {
 INTRODUCTION = """\
 # Commands
 
-`python docs/generate.py` writes this page from what `poolcli COMMAND --help` prints.
+`python docs/generate.py` writes this page from what `poolcli COMMAND --help` prints. An option is for
+every command but `info`, unless its row says otherwise.
 """
 
 
@@ -73,7 +74,10 @@ def listed(names):
 def takers(names):
     """The commands that take an option, or those that do not if that is shorter."""
     others = [name for name in poolcli.commands if name not in names]
-    return min(listed(names), f"all but {listed(others)}", key=len) if others else "all"
+    if others in ([], ["info"]):
+        return "" if others else "also info"
+    rest = [name for name in others if name != "info"]
+    return min(listed(names), f"not {listed(rest)}", key=len)
 
 
 def option_tables():
@@ -89,11 +93,9 @@ def option_tables():
             for (section, flags, meaning), names in commands_by_option.items()
             if section == title
         ]
-        if len({row[2] for row in rows}) == 1:
-            yield f"### {title}\n\nCommands: {rows[0][2]}.\n"
-            yield table(["Option", "Meaning"], [row[:2] for row in rows])
-        else:
-            yield f"### {title}\n\n" + table(["Option", "Meaning", "Commands"], rows)
+        columns = 3 if any(row[2] for row in rows) else 2
+        header, *rows = (row[:columns] for row in [["Option", "Meaning", "Commands"], *rows])
+        yield f"### {title}\n\n" + table(header, rows)
 
 
 def reference_page():
