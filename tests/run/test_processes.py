@@ -1,5 +1,6 @@
 """Batches on worker processes, which are real here, and started in both ways."""
 
+import collections
 import json
 import os
 import re
@@ -156,3 +157,10 @@ def test_a_dead_scheduler_is_found_once(monkeypatch):
         result = invoke(*HALVE, *command, status=1)
     assert statuses(parsed(result.stdout)) == ["failed", "failed", "skipped"]
     assert len(attempts) == result.stderr.count("cannot be reached") == 1
+
+
+def test_items_of_dead_workers_are_handed_out_again_in_order():
+    todo = collections.deque([9, 10])
+    for pending in ([1, 2], [6, 7]):
+        processes._put_back(todo, pending)
+    assert [*todo] == [1, 2, 6, 7, 9, 10]

@@ -6,6 +6,7 @@ Here each worker has a pipe of its own, whose closing, on purpose or by death, e
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import logging
@@ -15,7 +16,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -90,7 +91,7 @@ class Workers(Generic[T, R]):
                 try:
                     pipe.send([self._items[number] for number in numbers])
                 except OSError:  # It has died, which reading will show.
-                    todo.extendleft(reversed(numbers))
+                    _put_back(todo, numbers)
                 else:
                     worker.pending.extend(numbers)
 
@@ -111,7 +112,7 @@ class Workers(Generic[T, R]):
                 del self._workers[pipe]
                 if pending:
                     results[pending.popleft()] = Died(process.exitcode)
-                    todo.extendleft(reversed(pending))
+                    _put_back(todo, pending)
                 self._start()
             else:
                 results[pending.popleft()] = result
@@ -127,6 +128,12 @@ class Workers(Generic[T, R]):
             pipe.close()
         for worker in self._workers.values():
             worker.process.join()
+
+
+def _put_back(todo: collections.deque[int], numbers: Iterable[int]) -> None:
+    """In order, or a late item could stand before the one that is waited for, and none be handed out."""
+    for number in numbers:
+        bisect.insort(todo, number)
 
 
 def _serve(pipe: Any, inherited: Sequence[Any], work: Callable[[T], R], prepare: Callable[[], None]) -> None:
