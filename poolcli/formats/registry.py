@@ -1,255 +1,31 @@
-"""The list of formats, and how a path finds its own. A format's library is imported only when used."""
+"""How a path finds its format, by name or by content, and is opened."""
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import re
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from poolcli.errors import (
     InputError,
-    ResourceError,
     UsageError,
-    is_command,
-    missing_extra,
     reading,
     without_secrets,
 )
-from poolcli.formats.base import ArrayEntry, FormatModule, PyramidModule, Source, StackModule, StoreModule
+from poolcli.formats import folders
+from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.fitting import RGB
-from poolcli.formats.slices import is_numbered_stack
 from poolcli.formats.streams import open_content
+from poolcli.formats.table import FOLDER, FORMATS, SNIFF_BYTES, Format
 from poolcli.model.metadata import Entry
 from poolcli.storage.location import Location, lies_within
 from poolcli.storage.remote import AnyPath, Url, is_url
 
-FOLDER = "/"
-_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_SNIFF_BYTES = 4096
-_importing = threading.RLock()
 _SERIES_NAME = re.compile(r"[0-9]+(-[0-9]+)?")
-_SERIAL_NAME = re.compile(r"[^.]*[0-9][^.]*|.*\.[0-9]+")
 _BIDS_LABEL_ENDINGS = ("_dseg", "_mask")
 
 
-@dataclass(frozen=True)
-class Format:
-    """What is known of a format without importing it: how to recognise it, and what it can do."""
-
-    name: str
-    module_name: str
-    suffixes: tuple[str, ...]
-    magic: tuple[tuple[int, bytes], ...] = ()
-    """Pairs of an offset and the bytes there, any of which marks the content as this format."""
-    markers: tuple[str, ...] = ()
-    """Files, any of which marks a folder as this format. All that is in such a folder belongs to it."""
-    slice_suffixes: tuple[str, ...] = ()
-    """It is a folder of files with these endings."""
-    self_placing: bool = False
-    """Each slice says where it lies, so its name means nothing, and may lack a suffix."""
-    written_as: str | None = None
-    """It can only be read, and this is the suffix that its outputs in a batch get."""
-    pair: tuple[str, str] | None = None
-    """The extensions of bare voxels and of the header beside them, if either name stands for both."""
-    picked_by: str | None = None
-    """The option that chooses among several arrays in one file."""
-    names_output: bool = False
-    """An output's array has a name, which is the input's if that has one."""
-    pyramid_suffixes: tuple[str, ...] = ()
-    """The names under which it holds a pyramid, the usual one first. It needs a PyramidModule."""
-    level_axes: str = ""
-    """The axes that its levels shrink, all by the same factor; empty if they may shrink any."""
-    shares_writing: bool = False
-    """Many processes may write it at once, a later run may carry on, and it holds images side by side.
-
-    It needs a StoreModule.
-    """
-    keeps_scaling: bool = False
-    """An output of the input's format may keep its stored type and scaling."""
-    needs_every_size: bool = False
-    """It cannot give some axes a voxel size and leave another's unknown."""
-    always_fortran: bool = False
-    """Fortran order is the format's own, and not an accident of how one array was saved."""
-    extra: str | None = None
-    needless: tuple[str, ...] = ()
-    """Packages that its library imports if they are installed, and that only slow the command's start."""
-
-    @property
-    def is_folder(self) -> bool:
-        return bool(self.markers or self.slice_suffixes)
-
-    def claims(self, name: str) -> bool:
-        """Whether a file of this name, in a folder of this format, is taken for part of the volume."""
-        if self.markers:
-            return True
-        is_bare = self.self_placing and _SERIAL_NAME.fullmatch(name)
-        return not name.startswith(".") and bool(is_bare or name.lower().endswith(self.slice_suffixes))
-
-    def marks(self, start: bytes) -> bool:
-        """Whether a file that starts with these bytes has this format's magic."""
-        return any(start.startswith(mark, at) for at, mark in self.magic)
-
-    @property
-    def module(self) -> FormatModule:
-        try:
-            with _hiding(self.needless):
-                return cast(FormatModule, importlib.import_module(f"poolcli.formats.{self.module_name}"))
-        except ModuleNotFoundError as error:
-            if self.extra is None:
-                raise
-            raise missing_extra(f"The {self.name} format", self.extra) from error
-
-    @property
-    def pyramid(self) -> PyramidModule:
-        assert self.pyramid_suffixes
-        return cast(PyramidModule, self.module)
-
-    @property
-    def store(self) -> StoreModule:
-        assert self.shares_writing
-        return cast(StoreModule, self.module)
-
-    @property
-    def stack(self) -> StackModule:
-        assert self.slice_suffixes
-        return cast(StackModule, self.module)
-
-
-@contextlib.contextmanager
-def _hiding(packages: Sequence[str]) -> Iterator[None]:
-    """Make packages seem absent, but only to the command: a caller in Python may want the libraries whole."""
-    with _importing:
-        hidden = [name for name in packages if is_command.is_set() and name not in sys.modules]
-        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            for name in hidden:
-                del sys.modules[name]
-
-
-DICOM = Format(
-    "dicom",
-    "dicom",
-    (".dcm", ".dicom", ".ima"),
-    # A file without the preamble starts with an element of group 8, or with that after the group's length.
-    ((128, b"DICM"), *((at, bytes([8, 0, element, 0])) for at in (0, 12) for element in (5, 8, 0x12, 0x16))),
-    slice_suffixes=(".dcm", ".dicom", ".ima", ".dic", ".dc3", ".ct", ".mr", ".pt", ".img"),
-    self_placing=True,
-    written_as=".nii.gz",
-    picked_by="series",
-    extra="dicom",
-    needless=("requests", "tqdm"),
-)
-# MATLAB precedes HDF5, since a v7.3 file is both. Magic at offset 0 precedes magic that data could imitate.
-FORMATS = (
-    Format("npy", "npy", (".npy", ".npy.gz"), ((0, b"\x93NUMPY"),)),
-    Format("npz", "npz", (".npz",), picked_by="dataset", names_output=True),
-    Format(
-        "tiff",
-        "tiff",
-        (".tif", ".tiff", ".ome.tif", ".ome.tiff", ".btf", ".ome.btf", ".tf8", ".lsm", ".svs"),
-        tuple((0, start) for start in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
-        picked_by="series",
-        pyramid_suffixes=(".ome.tif", ".ome.tiff", ".ome.btf"),
-        level_axes="yx",
-        keeps_scaling=True,
-    ),
-    Format(
-        "nrrd",
-        "nrrd",
-        (".nrrd", ".nhdr", ".seg.nrrd"),
-        ((0, b"NRRD000"),),
-        needs_every_size=True,
-        always_fortran=True,
-    ),
-    Format(
-        "metaimage",
-        "metaimage",
-        (".mha", ".mhd"),
-        ((0, b"ObjectType"), (0, b"NDims")),
-        keeps_scaling=True,
-        needs_every_size=True,
-        always_fortran=True,
-    ),
-    Format(
-        "mat",
-        "mat",
-        (".mat",),
-        ((0, b"MATLAB 5.0"), (0, b"MATLAB 7.3")),
-        always_fortran=True,
-        picked_by="dataset",
-        names_output=True,
-    ),
-    Format(
-        "hdf5",
-        "hdf5",
-        (".h5", ".hdf5", ".hdf", ".he5", ".nxs", ".nx5", ".ims"),
-        tuple((offset, _HDF5_MAGIC) for offset in (0, 512, 1024, 2048)),
-        needs_every_size=True,
-        picked_by="dataset",
-        names_output=True,
-        keeps_scaling=True,
-    ),
-    Format(
-        "nifti",
-        "nifti",
-        (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz"),
-        ((344, b"n+1\0"), (344, b"ni1\0"), (4, b"n+2\0"), (4, b"ni2\0")),
-        pair=("img", "hdr"),
-        needless=("pydicom",),
-        keeps_scaling=True,
-        needs_every_size=True,
-    ),
-    Format(
-        "mrc",
-        "mrc",
-        (
-            ".mrc",
-            ".map",
-            ".ccp4",
-            ".mrcs",
-            ".rec",
-            ".st",
-            ".ali",
-            ".mrc.gz",
-            ".map.gz",
-            ".mrc.bz2",
-            ".map.bz2",
-        ),
-        ((208, b"MAP "),),
-        needs_every_size=True,
-    ),
-    Format("mgh", "mgh", (".mgh", ".mgz", ".mgh.gz"), needs_every_size=True, needless=("pydicom",)),
-    Format(
-        "tiff-slices",
-        "tiff_slices",
-        (FOLDER,),
-        slice_suffixes=(".tif", ".tiff", ".btf", ".tf8"),
-        keeps_scaling=True,
-    ),
-    DICOM,
-    Format("png-slices", "pictures.png", (), slice_suffixes=(".png",), written_as=".tif"),
-    Format("jpeg-slices", "pictures.jpeg", (), slice_suffixes=(".jpg", ".jpeg"), written_as=".tif"),
-    Format(
-        "ome-zarr",
-        "zarr",
-        (".zarr", ".ome.zarr"),
-        picked_by="dataset",
-        markers=("zarr.json", ".zarray", ".zgroup"),
-        pyramid_suffixes=(".ome.zarr", ".zarr"),
-        shares_writing=True,
-        needs_every_size=True,
-        extra="zarr",
-    ),
-)
 _UNREAD = (
     ("MINC1 or classic netCDF", 0, b"CDF", "nib-convert (MINC) or nccopy -k nc4 (netCDF)"),
     ("a Zeiss CZI file", 0, b"ZISRAW", "bioformats2raw"),
@@ -269,6 +45,10 @@ def known_suffix(name: str) -> str:
     return found[0] if found else ""
 
 
+def named_format(name: str) -> Format | None:
+    return _BY_SUFFIX.get(known_suffix(name))
+
+
 def stem_of(name: str) -> str:
     """A name without its format's suffix, if it has one."""
     return name[: len(name) - len(known_suffix(name))]
@@ -277,7 +57,9 @@ def stem_of(name: str) -> str:
 def split_name(path: AnyPath) -> tuple[str, str]:
     """A file's or folder's stem, and the suffix that gives another its format, or one that can be written."""
     if suffix := known_suffix(path.name):
-        return path.name[: -len(suffix)], _BY_SUFFIX[suffix].written_as or path.name[-len(suffix) :]
+        entry = _BY_SUFFIX[suffix]
+        written = dict(entry.read_only).get(suffix, entry.written_as)
+        return path.name[: -len(suffix)], written or path.name[-len(suffix) :]
     if isinstance(path, Url):
         return path.name, REMOTE.suffixes[0]
     is_folder = os.path.isdir(path)
@@ -297,7 +79,7 @@ def locate(spelled: str, pick: str | None = None) -> Location:
         return _locate_remote(spelled, pick)
     colons = (at for at in range(len(os.path.splitdrive(spelled)[0]), len(spelled)) if spelled[at] == ":")
     for at in () if os.path.lexists(spelled) else colons:
-        entry, inline = _BY_SUFFIX.get(known_suffix(spelled[:at])), spelled[at + 1 :]
+        entry, inline = named_format(spelled[:at]), spelled[at + 1 :]
         is_series = _SERIES_NAME.fullmatch(inline) and os.path.isdir(spelled[:at])
         if (entry and entry.picked_by) or os.path.isfile(spelled[:at]) or is_series:
             if inline and pick:
@@ -351,21 +133,8 @@ def last_file(path: AnyPath) -> AnyPath:
     return path.with_name(path.name[: -len(suffix)] + ending)
 
 
-def could_be_slice(path: Path) -> bool:
-    """Whether a file of this name would be read as a slice of its folder."""
-    entry = _format_of_slices(path.parent, _file_names(path.parent))
-    return bool(entry and not entry.self_placing and entry.claims(path.name))
-
-
 def is_named_as_labels(path: AnyPath) -> bool:
     return split_name(path)[0].endswith(_BIDS_LABEL_ENDINGS)
-
-
-def marked_format(folder: Path) -> Format | None:
-    """The format of a store: a folder that has a marker in it."""
-    return next(
-        (each for each in FORMATS if any(os.path.isfile(folder / name) for name in each.markers)), None
-    )
 
 
 def missing(path: Path) -> InputError:
@@ -380,9 +149,9 @@ def input_format(path: AnyPath) -> Format:
     """The format of an input: the one its suffix names, unless the content is plainly another."""
     if isinstance(path, Url):
         return REMOTE
-    named = _BY_SUFFIX.get(known_suffix(path.name))
+    named = named_format(path.name)
     if path.is_dir():
-        return _format_of_folder(path, named)
+        return folders.input_format(path, named)
     if not path.is_file():
         raise (
             InputError(path, "it is not a regular file. Check the path.") if path.exists() else missing(path)
@@ -390,7 +159,7 @@ def input_format(path: AnyPath) -> Format:
     if named and last_file(path) != path:
         return named  # Bare voxels could imitate anything.
     with open_content(path) as file:
-        start = file.read(_SNIFF_BYTES)
+        start = file.read(SNIFF_BYTES)
     if not start:
         raise InputError(path, "the file is empty. Copy or export it again.")
     found = [entry for entry in FORMATS if entry.marks(start)]
@@ -399,80 +168,6 @@ def input_format(path: AnyPath) -> Format:
     if not found:
         raise _unknown(path, start)
     return found[0]
-
-
-def _format_of_folder(folder: Path, named: Format | None) -> Format:
-    if entry := marked_format(folder) or (named if named and named.markers else None):
-        return entry
-    names = _file_names(folder)
-    if entry := _format_of_slices(folder, names):
-        return entry
-    if any(_has_magic(folder / name, DICOM) for name in names):
-        return DICOM
-    raise InputError(
-        folder,
-        "it holds no TIFF, PNG, JPEG or DICOM slices and is not a Zarr store. "
-        "Name the files in it instead, or give --recursive with --out-dir.",
-    )
-
-
-def _file_names(folder: Path) -> list[str]:
-    with os.scandir(folder) as entries:
-        return [entry.name for entry in entries if not entry.is_dir()]
-
-
-def _format_of_slices(folder: Path, names: Sequence[str]) -> Format | None:
-    """The kind that the folder has most files of. Pictures beside other slices are only their previews."""
-    counts = {}
-    for entry in FORMATS:
-        own = sorted(filter(entry.claims, names)) if entry.slice_suffixes else []
-        probed = dict.fromkeys([*own[len(own) // 2 :][:1], *own[-1:], *own[:1]])
-        if own and (not entry.self_placing or any(_has_magic(folder / name, entry) for name in probed)):
-            counts[entry] = len(own)
-    return max(
-        counts, key=lambda entry: (counts[entry] > 1 and bool(entry.suffixes), counts[entry]), default=None
-    )
-
-
-def _has_magic(path: Path, entry: Format) -> bool:
-    """A file that cannot be read, such as a link to data that was never fetched, goes by its suffix."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return known_suffix(path.name) in entry.suffixes
-    with reading(path), path.open("rb") as file:
-        return entry.marks(file.read(_SNIFF_BYTES))
-
-
-def folder_format(folder: Path, names: Sequence[str]) -> Format | None:
-    """The format of a folder that is one volume in a tree, given the names of its files. It reads few of them.
-
-    Files that the format does not claim may be volumes of their own. A damaged stack still counts, so that
-    opening it reports the damage.
-    """
-    if store := next((each for each in FORMATS if any(name in names for name in each.markers)), None):
-        return store
-    entry = _format_of_slices(folder, names)
-    if entry is None:
-        return None
-    own = list(filter(entry.claims, names))
-    beside_volumes = any(known_suffix(name) and not entry.claims(name) for name in names)
-    if not (entry.self_placing or is_numbered_stack(own, beside_volumes)):
-        return None
-    try:
-        with reading(folder):
-            return entry if entry.stack.is_stack(folder, sorted(own)) else None
-    except (InputError, ResourceError):
-        return entry
-
-
-def is_volume_file(path: Path) -> bool:
-    """Whether a file in a tree, which its folder's format does not claim, is a volume by itself."""
-    named = _BY_SUFFIX.get(known_suffix(path.name))
-    if named is not DICOM and (named or not (DICOM.claims(path.name) and _has_magic(path, DICOM))):
-        return named is not None
-    try:
-        return bool(list_arrays(path))
-    except (InputError, ResourceError):
-        return True
 
 
 def _unknown(path: Path, start: bytes) -> InputError:

@@ -110,6 +110,19 @@ def is_numbered_stack(names: Sequence[str], beside_volumes: bool) -> bool:
     return 2 * steps[1] >= steps.total() or 2 * max(steps.values()) > steps.total() > 1
 
 
+def refuse_mixed(folder: Path, names: Sequence[str], others: Sequence[str]) -> None:
+    """A file of another kind that is named as a further slice is no preview, and the stack would lack it."""
+    own = {tuple(_parts(name)): name for name in sorted(names)} if others else {}
+    by_words = {parts[::2]: name for parts, name in own.items()}
+    for other in sorted(others):
+        if (parts := tuple(_parts(other))) not in own and (name := by_words.get(parts[::2])):
+            raise InputError(
+                folder,
+                f"{name} and {other} are named as slices of one stack, but differ in format. "
+                "Export them all alike, or move one kind out.",
+            )
+
+
 def check_numbering(folder: Path, names: list[str]) -> tuple[str | None, list[str]]:
     """Refuse names that do not count up one by one. Returns the axis that they name, if any, and warnings."""
     numbers = [[int(digits) for digits in _NUMBER.findall(_stem(name))] for name in names]

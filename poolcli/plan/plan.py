@@ -12,6 +12,7 @@ from poolcli.formats import registry
 from poolcli.formats.base import Group, Layout, Place, Sink, Source
 from poolcli.formats.raw import RawSink, RawSource
 from poolcli.formats.selection import Selection, access_within
+from poolcli.formats.table import FORMATS, Format
 from poolcli.kernels.devices import make_step
 from poolcli.model.access import Access
 from poolcli.model.cascade import Cascade
@@ -37,7 +38,7 @@ class Input:
 
     volume: Volume
     location: Location | None = None
-    format: registry.Format | None = None
+    format: Format | None = None
     access: Access = Access()
     name: str | None = None
     compression: str | None = None
@@ -48,7 +49,7 @@ class Input:
     """If `volume` is only a part of what the file holds."""
 
     @classmethod
-    def of(cls, location: Location, entry: registry.Format, source: Source) -> Input:
+    def of(cls, location: Location, entry: Format, source: Source) -> Input:
         seen = (
             source.access,
             source.name,
@@ -91,7 +92,7 @@ class Destination(NamedTuple):
     """Where the output is to go."""
 
     location: Location
-    format: registry.Format
+    format: Format
     suffix: str
 
     @classmethod
@@ -124,7 +125,7 @@ class Destination(NamedTuple):
                 f"--labels needs an output whose name ends in {registry.PYRAMID_SUFFIX}, not {spelled!r}."
             )
         if options.command == "pyramid" and suffix not in entry.pyramid_suffixes:
-            formats = [entry] if entry.pyramid_suffixes else reversed(registry.FORMATS)
+            formats = [entry] if entry.pyramid_suffixes else reversed(FORMATS)
             endings = " or ".join(each.pyramid_suffixes[0] for each in formats if each.pyramid_suffixes)
             raise UsageError(f"pyramid needs an output whose name ends in {endings}, not {spelled!r}.")
         return destination
@@ -154,7 +155,7 @@ class Output:
     """The output, or one level of it, in a transaction's folder. Only a shared one is joined."""
 
     path: AnyPath
-    format: registry.Format
+    format: Format
     layout: Layout
     inside: str = ""
     """Its image's path in the output."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from poolcli.errors import OutputError, writing
-from poolcli.formats import registry
+from poolcli.formats import folders, registry
 from poolcli.storage.location import Identity, folders_above, identity
 from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.upload import is_whole
@@ -54,10 +54,10 @@ class InputGuard:
                 raise self._refusal(output, "is" if each == found else "holds", described)
         if not os.path.isdir(source):
             return
-        if output := next(filter(registry.could_be_slice, self._within.get(found, ())), None):
+        if output := next(filter(folders.could_be_slice, self._within.get(found, ())), None):
             relation = "is" if os.path.exists(output) else "would become"
             raise OutputError(output, f"it {relation} a slice of {described}. Write it to another folder.")
-        if registry.marked_format(source) and found in self._one_below:
+        if folders.store_format(source) and found in self._one_below:
             raise OutputError(self._one_below[found], f"it lies inside {described}. Write it somewhere else.")
 
     def _protect_remote(self, given: Url, described: str) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from poolcli.errors import InputError, OutputError
 from poolcli.formats import registry
+from poolcli.formats.table import FORMATS
 from poolcli.model.geometry import IndexMap
 from poolcli.model.metadata import Fact
 from poolcli.model.units import convert_length
@@ -43,7 +44,7 @@ def noise(shape, dtype="u2"):
 
 def test_every_format_is_covered():
     assert {registry.output_format(name)[0] for name, _ in VARIANTS} == {
-        entry for entry in registry.FORMATS if not entry.written_as
+        entry for entry in FORMATS if not entry.written_as
     }
 
 
@@ -151,7 +152,7 @@ READ_ONLY = {
 
 
 def test_every_format_that_is_only_read_is_covered():
-    assert set(READ_ONLY) == {entry.name for entry in registry.FORMATS if entry.written_as}
+    assert set(READ_ONLY) == {entry.name for entry in FORMATS if entry.written_as}
 
 
 def stored_values(folder, name, array):

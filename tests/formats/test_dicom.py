@@ -248,7 +248,9 @@ def test_what_lies_beside_a_series_is_passed_over(tmp_path):
     shutil.copy(paths[1], tmp_path / "IM1 (copy)")
     source, values = read(tmp_path)
     np.testing.assert_array_equal(values, noise())
-    assert (source.warnings, len(source.files)) == ((), 6)
+    assert len(source.files) == 6
+    assert "also holds series 1, 2-1, 2-2, 2-3, 3-2, 99, 501, passed over" in "".join(source.warnings)
+    assert read(tmp_path, "3-2")[1].shape == (1, 9, 9)
     assert registry.list_arrays(tmp_path) == [("3", (5, 6, 7), "int16")]
     assert read(tmp_path, "1")[1].shape == (2, 9, 9)
     with pytest.raises(InputError, match="screenshot"):
@@ -290,6 +292,7 @@ def only(odd, **elements):
         (only(0, ImagePositionPatient=None), "no position or orientation for image 5"),
         (only(4, PixelSpacing=[1, 1]), "image 1 differs in pixel spacing"),
         (only(4, ImageOrientationPatient=[1, 0, 0, 0, 0.96, 0.28]), "image 1 differs in orientation"),
+        (only(4, SeriesInstanceUID="1.2.3"), "image 1 differs in series UID"),
         (lambda z: {"ImagePositionPatient": None}, "no position"),
         (lambda z: {"PixelSpacing": None}, "no pixel spacing"),
         (lambda z: {"ImageOrientationPatient": [1, 0, 0, 1, 0, 0]}, "right angles"),
@@ -397,3 +400,16 @@ def test_a_nifti_job_does_not_import_pydicom(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     imported = spawn("info", tmp_path / "v.nii").stderr
     assert "nibabel.nifti1" in imported and "pydicom." not in imported
+
+
+@pytest.mark.parametrize(("lost", "content"), [("FADEBEEF", b""), ("0C3F9AB1", bytes(900)), ("X7QK2", b"")])
+def test_a_lost_end_slice_with_an_irregular_name(tmp_path, lost, content):
+    for path, name in zip(
+        write_series(tmp_path, noise()), ["1A2B", "C3D4", "55EF", "A0A0", lost], strict=True
+    ):
+        path.rename(tmp_path / name)
+    (tmp_path / "LOCKFILE").touch()
+    assert read(tmp_path)[1].shape == (5, 6, 7)
+    (tmp_path / lost).write_bytes(content)
+    with pytest.raises(InputError, match="is damaged"):
+        read(tmp_path)

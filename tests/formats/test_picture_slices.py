@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, ImageOps
 from pydicom import uid
 
 from poolcli.errors import InputError
-from poolcli.formats import registry
+from poolcli.formats import listing, registry
 from tests.command import invoke, report
 from tests.formats.harness import read
 from tests.formats.slice_files import dataset, save, write_enhanced, write_pictures, write_series
@@ -188,7 +188,7 @@ def test_which_folders_are_one_volume(tmp_path, case):
     expected, steps = FOLDERS[case]
     for step in steps:
         step(tmp_path)
-    entry = registry.folder_format(tmp_path, os.listdir(tmp_path))
+    entry = listing.folder_format(tmp_path, os.listdir(tmp_path))
     assert (entry and entry.name) == expected
     assert entry is None or registry.input_format(tmp_path) is entry
 
@@ -197,5 +197,16 @@ def test_which_files_are_volumes(tmp_path):
     enhanced(tmp_path)
     touch(tmp_path, "v.nii", "log1", "a.png", "broken.dcm")
     save(tmp_path / "report.dcm", dataset(uid.BasicTextSRStorage))
-    volumes = {path.name for path in tmp_path.iterdir() if registry.is_volume_file(path)}
+    volumes = {*listing.sort_files(str(tmp_path), os.listdir(tmp_path))[0]}
     assert volumes == {"IM0", "IM1", "IM2", "v.nii", "broken.dcm"}
+
+
+def test_slices_in_two_formats_are_refused_but_previews_are_not(tmp_path):
+    for number in range(7):
+        Image.new("L", (4, 4)).save(tmp_path / f"s{number}.jpg")
+    for name in ("s3.png", "overview.png"):
+        Image.new("L", (4, 4)).save(tmp_path / name)
+    assert read(tmp_path)[1].shape == (7, 4, 4)
+    Image.new("L", (4, 4)).save(tmp_path / "s7.png")
+    with pytest.raises(InputError, match=r"s6\.jpg and s7\.png .* differ in format"):
+        read(tmp_path)

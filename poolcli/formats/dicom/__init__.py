@@ -16,19 +16,20 @@ from pydicom import uid
 from poolcli.errors import InputError
 from poolcli.formats.base import ArrayEntry, Source
 from poolcli.formats.choice import no_such_array, several_arrays
-from poolcli.formats.dicom.headers import Header, Place, is_multi_frame, read_header
+from poolcli.formats.dicom.headers import Header, Member, is_multi_frame, read_header
 from poolcli.formats.dicom.pixels import Decoder, check_pixels
-from poolcli.formats.dicom.placing import place, shear
+from poolcli.formats.dicom.placing import lay_out, shear
 from poolcli.formats.dicom.series import Frame, Series, find_series, frames_of
-from poolcli.formats.registry import DICOM
 from poolcli.formats.slices import DecodedStack
 from poolcli.formats.streams import codec_of
+from poolcli.formats.table import DICOM, SNIFF_BYTES
 from poolcli.model.geometry import Geometry
 from poolcli.model.metadata import Entry
 from poolcli.model.volume import Scaling, Volume
 from poolcli.storage.location import stamp
 
 _BYTES_PER_FRAME = 2048
+_MOST_NAMED = 10
 _SLIGHTEST_SHEAR = 0.005
 """In degrees. ITK reads a NIfTI file with less."""
 _ENTRIES = {
@@ -47,8 +48,10 @@ def open_source(path: Path, pick: str | None) -> Source:
         )
     series = _choose(path, found, pick)
     source = _SeriesSource(series)
-    source.files = tuple(dict.fromkeys((path, *(frame.header.place.path for frame in series.frames))))
+    source.files = tuple(dict.fromkeys((path, *(frame.header.member.path for frame in series.frames))))
     source.name = series.name if len(found) > 1 else None
+    if series is (volumes := _volumes(found) or [series])[0] and (pick is None or len(volumes) > 1):
+        source.warnings += _passed_over(path, [each.name for each in found if each not in volumes])
     if len(series.frames) == 1 and not path.is_dir():
         source.warnings += (f"{path} is a single slice. For its whole series, give its folder.",)
     if "ModalityLUTSequence" in series.frames[0].fields:
@@ -66,7 +69,7 @@ def is_stack(folder: Path, names: Sequence[str]) -> bool:
     """Whether two of the files are slices. The search starts in the middle, where that is likeliest."""
     middle, slices = len(names) // 2, []
     for number in (*range(middle, len(names)), *range(middle)):
-        file = Place(folder, folder / names[number], number + 1)
+        file = Member(folder, folder / names[number], number + 1)
         if _is_dicom(file) and not is_multi_frame(file) and (header := read_header(file)):
             slices += [frame for frame in frames_of(header) if frame.is_slice]
             if len(slices) > 1 and Series([slices[-1], slices[0]]).is_volume:
@@ -76,6 +79,17 @@ def is_stack(folder: Path, names: Sequence[str]) -> bool:
 
 def _volumes(found: Sequence[Series]) -> list[Series]:
     return [each for each in found if not each.is_minor] or [each for each in found if each.is_volume]
+
+
+def _passed_over(path: Path, names: Sequence[str]) -> tuple[str, ...]:
+    """Told with the first volume only, so that a batch tells it once."""
+    if not names:
+        return ()
+    listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+    return (
+        f"{path} also holds series {listed}, passed over as localisers, screenshots or single images. "
+        "If one is a volume, pick it with --series.",
+    )
 
 
 def _choose(path: Path, found: Sequence[Series], pick: str | None) -> Series:
@@ -102,21 +116,21 @@ def _series_in(path: Path) -> list[Series]:
 @functools.lru_cache(maxsize=1)
 def _scan(given: Path, files: tuple[Path, ...], state: int) -> list[Series]:
     """An input is listed, then opened for each of its series. While `state` holds, it is parsed only once."""
-    places = [Place(given, file, number) for number, file in enumerate(files, 1)]
-    return find_series(_headers(places))
+    members = [Member(given, file, number) for number, file in enumerate(files, 1)]
+    return find_series(_headers(members))
 
 
-def _headers(places: Sequence[Place]) -> Iterator[Header]:
+def _headers(members: Sequence[Member]) -> Iterator[Header]:
     """A file that is named like the DICOM files and is none may be a slice whose copying failed."""
-    is_dicom = {each: _is_dicom(each) for each in places}
-    patterns = {_pattern(each) for each in places if is_dicom[each]}
-    for each in places:
+    is_dicom = {each: _is_dicom(each) for each in members}
+    patterns = {_pattern(each) for each in members if is_dicom[each]}
+    for each in members:
         if is_dicom[each]:
             if header := read_header(each):
                 yield header
         elif each.path == each.given and codec_of(each.path):
             raise InputError(each.path, "it is a compressed archive of a DICOM file. Unpack it first.")
-        elif each.path.suffix.lower() in DICOM.suffixes or _pattern(each) in patterns:
+        elif each.path.suffix.lower() in DICOM.suffixes or _pattern(each) in patterns or _is_lost(each):
             if not each.path.exists():
                 raise InputError(
                     each.given, f"{each} links to a file that is not there. Fetch or restore it."
@@ -124,28 +138,33 @@ def _headers(places: Sequence[Place]) -> Iterator[Header]:
             raise each.damaged("it does not start as a DICOM file does")
 
 
-def _pattern(file: Place) -> str:
-    return re.sub("[0-9]+", "0", file.path.name)
+def _pattern(file: Member) -> str:
+    """Its name without its numbers, which may be hexadecimal."""
+    return re.sub("[0-9a-fA-F]+", "0", file.path.name)
 
 
-def _is_dicom(file: Place) -> bool:
+def _is_lost(file: Member) -> bool:
+    """Whether it has a slice's kind of name, and no content."""
+    return DICOM.claims(file.path.name) and not (file.path.exists() and file.path.stat().st_size)
+
+
+def _is_dicom(file: Member) -> bool:
     if not file.path.is_file():
         return False
     with file.opened("it cannot be read") as stream:
-        start = stream.read(132)
-    return DICOM.marks(start)
+        return DICOM.marks(stream.read(SNIFF_BYTES))
 
 
 class _SeriesSource(DecodedStack):
     def __init__(self, series: Series) -> None:
-        times, affine = place(series)
+        times, affine = lay_out(series)
         self._frames = [frame for frames in times for frame in frames]
         files = {frame.header: frame.coding for frame in self._frames}
         for header, coding in files.items():
             check_pixels(header, coding)
         for frame in self._frames:
             if not frame.scaling.slope or math.isnan(sum(frame.scaling)):
-                raise frame.header.place.damaged("its rescale slope or intercept is no use")
+                raise frame.header.member.damaged("its rescale slope or intercept is no use")
         self._decoder, self._rescales = Decoder(), series.scaling is None
         super().__init__(_describe(series, (len(times), len(times[0])), affine))
         if (degrees := shear(affine)) > _SLIGHTEST_SHEAR:

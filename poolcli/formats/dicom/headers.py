@@ -68,8 +68,8 @@ logging.getLogger("pydicom").propagate = False
 
 
 @dataclass(frozen=True)
-class Place:
-    """A file, as a message may name it."""
+class Member:
+    """One file of an input, as a message may name it."""
 
     given: Path
     """The input: this file or its folder."""
@@ -102,7 +102,7 @@ class Place:
 class Header:
     """A file that has pixels."""
 
-    place: Place
+    member: Member
     fields: Fields
     frames: tuple[Fields, ...]
     """For an enhanced file, what each frame says of itself."""
@@ -116,9 +116,9 @@ class Header:
     """Where each piece of compressed pixels starts. There are none if the last is cut short."""
 
 
-def read_header(place: Place) -> Header | None:
+def read_header(member: Member) -> Header | None:
     """None for a report, a plan, a DICOMDIR or any other object without pixels."""
-    with place.opened("its header cannot be parsed") as file:
+    with member.opened("its header cannot be parsed") as file:
         dataset, stream, (pixel_tag, length) = _parse_start(file) or parse(file)
         offset = stream.tell()
         fields, meta = _fields(dataset), dataset.file_meta
@@ -127,16 +127,16 @@ def read_header(place: Place) -> Header | None:
         if not pixel_tag:
             kind = uid.UID(meta.get("MediaStorageSOPClassUID") or fields.get("SOPClassUID", ("",))[0])
             if "Image Storage" in kind.name or not (fields or kind == uid.MediaStorageDirectoryStorage):
-                raise place.damaged("it ends before its pixels")
+                raise member.damaged("it ends before its pixels")
             return None
         fragments = _fragments(stream) if length == _UNDEFINED_LENGTH else ()
         length = 0 if length == _UNDEFINED_LENGTH else min(length, stream.seek(0, os.SEEK_END) - offset)
-    return Header(place, fields, frames, uid.UID(str(syntax)), pixel_tag, offset, length, fragments)
+    return Header(member, fields, frames, uid.UID(str(syntax)), pixel_tag, offset, length, fragments)
 
 
-def is_multi_frame(place: Place) -> bool:
+def is_multi_frame(member: Member) -> bool:
     """It stops short of the descriptions of the frames, which are most of such a header."""
-    with place.opened("its header cannot be parsed") as file:
+    with member.opened("its header cannot be parsed") as file:
         dataset = read_partial(file, lambda tag, vr, length: int(tag) > _FRAME_COUNT, force=True)
         return _fields(dataset).get("NumberOfFrames", (1,))[0] > 1
 

@@ -65,7 +65,7 @@ class Coding(NamedTuple):
 
 def check_pixels(header: Header, coding: Coding) -> None:
     """Refuse a file that cannot be read in full."""
-    place, syntax, is_native = header.place, header.syntax, header.syntax in _NATIVE
+    member, syntax, is_native = header.member, header.syntax, header.syntax in _NATIVE
     problem = None
     if not is_native and syntax not in _CODECS:
         problem = f"is compressed as {syntax.name if syntax.keyword else 'only its maker knows'}"
@@ -78,16 +78,16 @@ def check_pixels(header: Header, coding: Coding) -> None:
         problem = "has an unusual colour model"
     if problem:
         raise InputError(
-            place.given, f"{place} {problem}, which poolcli cannot read. Convert it with dcm2niix."
+            member.given, f"{member} {problem}, which poolcli cannot read. Convert it with dcm2niix."
         )
     if is_native:
         is_whole = header.length >= coding.frame_count * coding.frame_bytes
     else:
         is_whole = len(header.fragments) >= coding.frame_count
     if not is_whole:
-        raise place.damaged("it ends inside its pixels")
+        raise member.damaged("it ends inside its pixels")
     if is_native and header.length >= (coding.frame_count + 1) * coding.frame_bytes > 1:
-        raise place.damaged("it holds more pixels than its header describes")
+        raise member.damaged("it holds more pixels than its header describes")
 
 
 class Decoder:
@@ -100,7 +100,7 @@ class Decoder:
     def frame(self, header: Header, coding: Coding, index: int) -> np.ndarray:
         """The stored values, with colours as RGB."""
         codec = _CODECS.get(header.syntax)
-        with header.place.opened("its pixels do not decode") as file:
+        with header.member.opened("its pixels do not decode") as file:
             if codec:
                 one_each = len(header.fragments) == coding.frame_count
                 file.seek(header.fragments[index] if one_each else header.offset)
@@ -121,7 +121,7 @@ class Decoder:
                     np.frombuffer(file.read(coding.frame_bytes), dtype), coding, coding.planar
                 )
         if values.shape != coding.shape or values.itemsize > coding.dtype.itemsize:
-            raise header.place.damaged("its pixels are not as its header describes them")
+            raise header.member.damaged("its pixels are not as its header describes them")
         # JPEG 2000 has signed values of its own, and its lossy ones may overshoot.
         is_exact = codec == "jpeg2k" and values.dtype.kind == coding.dtype.kind
         values = values.astype(coding.dtype, copy=False)

@@ -10,7 +10,7 @@ import numpy as np
 from pydicom import uid
 
 from poolcli.errors import InputError
-from poolcli.formats.dicom.series import SAME_PLACE, Frame, Series, by_position, normal
+from poolcli.formats.dicom.series import SAME_POSITION, Frame, Series, by_position, normal
 from poolcli.model.geometry import FRAME_SIGNS
 
 _RIGHT_ANGLE = 2e-3
@@ -28,19 +28,19 @@ class _Unplaced(Exception):
     """The cause, as it follows the series' name."""
 
 
-def place(series: Series) -> tuple[list[list[Frame]], np.ndarray]:
+def lay_out(series: Series) -> tuple[list[list[Frame]], np.ndarray]:
     """The frames of each time point in order of position, and the matrix from x, y and z to RAS."""
     first = series.frames[0]
     try:
         _check_kind(series)
-        places = by_position(series.frames)
-        slices = [frames[0] for frames in places]
+        groups = by_position(series.frames)
+        slices = [frames[0] for frames in groups]
         affine = np.eye(4)
         affine[:3, :3] = _squared(np.column_stack([_in_plane(first), _step(slices)]), slices)
         affine[:3, 3] = slices[0].position
-        return _by_time(places), np.diag([*FRAME_SIGNS["LPS"], 1]) @ affine + 0.0
+        return _by_time(groups), np.diag([*FRAME_SIGNS["LPS"], 1]) @ affine + 0.0
     except _Unplaced as error:
-        raise InputError(first.header.place.given, f"series {series.name} {error}") from None
+        raise InputError(first.header.member.given, f"series {series.name} {error}") from None
 
 
 def shear(affine: np.ndarray) -> float:
@@ -66,7 +66,8 @@ def _check_kind(series: Series) -> None:
             )
         if not frame.is_placed:
             raise _Unplaced(f"gives no position or orientation for {frame}. Convert it with dcm2niix.")
-        if difference := frames[0].difference(frame):
+        is_stray = frame.series_uid != frames[0].series_uid
+        if difference := "series UID" if is_stray else frames[0].difference(frame):
             raise _Unplaced(
                 f"is not one stack: {frame} differs in {difference} from {frames[0]}. "
                 "Move it out of the folder, or convert the series with dcm2niix."
@@ -94,7 +95,7 @@ def _step(frames: Sequence[Frame]) -> np.ndarray:
         return direction * next((abs(each[0]) for each in stated if each and each[0]), 1)
     positions = np.array([frame.position for frame in frames])
     gaps = np.diff(positions @ direction)
-    if gaps.min() < SAME_PLACE:
+    if gaps.min() < SAME_POSITION:
         raise _Unplaced("has images side by side in one plane. Convert it with dcm2niix.")
     step = (positions[-1] - positions[0]) / len(gaps)
     tolerance = _tolerance(positions, step)
@@ -138,19 +139,19 @@ def _squared(steps: np.ndarray, slices: Sequence[Frame]) -> np.ndarray:
     return square if furthest <= allowed else steps
 
 
-def _by_time(places: list[list[Frame]]) -> list[list[Frame]]:
+def _by_time(groups: list[list[Frame]]) -> list[list[Frame]]:
     """Frames at one position are time points, if some element counts them alike at every position."""
-    usual = Counter(map(len, places)).most_common(1)[0][0]
-    if odd := next((frames for frames in places if len(frames) != usual), None):
+    usual = Counter(map(len, groups)).most_common(1)[0][0]
+    if odd := next((frames for frames in groups if len(frames) != usual), None):
         cause = "missing" if len(odd) < usual else "repeated"
         raise _Unplaced(
             f"has a {cause} slice: the position of {odd[0]} has {len(odd)}, and others have {usual}. "
             "Copy the series again, or convert it with dcm2niix."
         )
     if usual == 1:
-        return [[frames[0] for frames in places]]
+        return [[frames[0] for frames in groups]]
     for keyword in _TIME_KEYS:
-        ordered = [sorted(frames, key=lambda frame: _time(frame, keyword)) for frames in places]
+        ordered = [sorted(frames, key=lambda frame: _time(frame, keyword)) for frames in groups]
         times = [[_time(frame, keyword) for frame in frames] for frames in ordered]
         if len({len(time) for row in times for time in row}) == 1 and len(set(times[0])) == usual:
             since_first = np.subtract(times, np.array(times)[:, :1])

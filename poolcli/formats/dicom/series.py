@@ -18,7 +18,7 @@ from poolcli.formats.dicom.pixels import Coding
 from poolcli.model.geometry import Vector
 from poolcli.model.volume import Scaling
 
-SAME_PLACE = 0.002
+SAME_POSITION = 0.002
 """In millimetres."""
 _SAME_DIRECTION = 5e-4
 _NEARLY_PARALLEL = math.cos(math.radians(30))
@@ -32,7 +32,7 @@ class Frame(NamedTuple):
     header: Header
     coding: Coding
     number: int
-    """Its place in its file."""
+    """Counted within its file."""
     fields: Fields
 
     def numbers(self, keyword: str, count: int) -> Vector | None:
@@ -47,6 +47,10 @@ class Frame(NamedTuple):
     def orientation(self) -> Vector | None:
         """The directions of a row and of a column."""
         return self.numbers("ImageOrientationPatient", 6)
+
+    @property
+    def series_uid(self) -> tuple[str, ...]:
+        return self.fields.get("SeriesInstanceUID", ())
 
     @property
     def is_placed(self) -> bool:
@@ -69,7 +73,7 @@ class Frame(NamedTuple):
         if self.coding.frame_count > 1:
             return f"frame {self.number + 1}"
         instance = self.numbers("InstanceNumber", 1)
-        return f"image {instance[0]:.0f}" if instance else str(self.header.place)
+        return f"image {instance[0]:.0f}" if instance else str(self.header.member)
 
     def difference(self, other: Frame) -> str | None:
         """What keeps two frames from being slices of one volume, if anything."""
@@ -86,7 +90,7 @@ class Frame(NamedTuple):
         return None
 
 
-@dataclass
+@dataclass(eq=False)
 class Series:
     frames: list[Frame]
     is_localiser: bool = False
@@ -123,28 +127,40 @@ class Series:
 
     @property
     def entry(self) -> ArrayEntry:
-        places = len(by_position(self.frames))
-        repeats, left_over = divmod(len(self.frames), places)
-        stack = (repeats, places) if repeats > 1 and not left_over else (len(self.frames),)
+        positions = len(by_position(self.frames))
+        repeats, left_over = divmod(len(self.frames), positions)
+        stack = (repeats, positions) if repeats > 1 and not left_over else (len(self.frames),)
         return ArrayEntry(self.name, (*stack, *self.frames[0].coding.shape), self.dtype.name)
 
 
 def find_series(headers: Iterable[Header]) -> list[Series]:
     """In order of their numbers, which are their names. Volumes that share one are `4-1`, `4-2` and so on."""
     frames = [frame for header in _without_copies(headers) for frame in frames_of(header)]
-    found = [
-        series
-        for group in _grouped(frames, lambda frame: frame.fields.get("SeriesInstanceUID"))
-        for series in _split(group)
-    ]
+    found = [series for group in _grouped(frames, lambda frame: frame.series_uid) for series in _split(group)]
     found.sort(key=lambda series: (_series_number(series), min(map(_rank, series.frames))))
-    named = []
-    for namesakes in _grouped(found, _series_number):
-        kept = [series for series in namesakes if not series.is_minor] or namesakes
-        for count, series in enumerate(kept, 1):
-            series.name = f"{_series_number(series)}" + f"-{count}" * (len(kept) > 1)
-        named += kept
+    return [series for namesakes in _grouped(found, _series_number) for series in _named(namesakes)]
+
+
+def _named(namesakes: list[Series]) -> list[Series]:
+    """Those of one number. Minor ones come last, and do not change the names of the others."""
+    major = [series for series in namesakes if not series.is_minor]
+    minor = []
+    for series in (each for each in namesakes if each.is_minor):
+        is_slice = len(series.frames) == 1 and series.is_volume
+        owners = [each for each in major if is_slice and _is_stray(series.frames[0], each.frames[0])]
+        for owner in owners:
+            owner.frames += series.frames  # To be refused, as in `_split`.
+        if not owners:
+            minor.append(series)
+    for count, series in enumerate(named := major + minor, 1):
+        is_only = count == 1 and len(major or minor) == 1
+        series.name = f"{_series_number(series)}" + f"-{count}" * (not is_only)
     return named
+
+
+def _is_stray(lone: Frame, other: Frame) -> bool:
+    """Whether nothing but its UID keeps an image out of a series."""
+    return lone.series_uid != other.series_uid and _are_alike(lone, other)
 
 
 def by_position(frames: Sequence[Frame]) -> list[list[Frame]]:
@@ -152,13 +168,13 @@ def by_position(frames: Sequence[Frame]) -> list[list[Frame]]:
     if not all(frame.is_placed for frame in frames):
         return [[frame] for frame in frames]
     direction = normal(frames[0]).tolist()
-    places: list[list[Frame]] = []
+    groups: list[list[Frame]] = []
     for frame in sorted(frames, key=lambda frame: float(np.dot(frame.position or (), direction))):
-        if places and math.dist(places[-1][0].position or (), frame.position or ()) < SAME_PLACE:
-            places[-1].append(frame)
+        if groups and math.dist(groups[-1][0].position or (), frame.position or ()) < SAME_POSITION:
+            groups[-1].append(frame)
         else:
-            places.append([frame])
-    return places
+            groups.append([frame])
+    return groups
 
 
 def normal(frame: Frame) -> np.ndarray:
@@ -171,7 +187,7 @@ def _without_copies(headers: Iterable[Header]) -> Iterator[Header]:
     for header in headers:
         key = tuple(map(header.fields.get, ("SOPInstanceUID", "InstanceNumber", "ImagePositionPatient")))
         first = seen.setdefault(key, header)
-        if first is header or not filecmp.cmp(first.place.path, header.place.path, shallow=False):
+        if first is header or not filecmp.cmp(first.member.path, header.member.path, shallow=False):
             yield header
 
 
@@ -180,7 +196,7 @@ def frames_of(header: Header) -> Iterator[Frame]:
     first = Frame(header, coding, 0, header.fields)
     if header.frames:
         if len(header.frames) != coding.frame_count:
-            raise header.place.damaged(
+            raise header.member.damaged(
                 f"it describes {len(header.frames)} of its {coding.frame_count} frames"
             )
         yield from (Frame(header, coding, at, header.fields | own) for at, own in enumerate(header.frames))
@@ -250,7 +266,7 @@ def _rank(frame: Frame) -> tuple[Any, ...]:
         echo,
         frame.numbers("InstanceNumber", 1) or (),
         frame.number,
-        frame.fields.get("SeriesInstanceUID", ()),
+        frame.series_uid,
     )
 
 

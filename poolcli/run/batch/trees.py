@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -23,10 +22,10 @@ class Found(NamedTuple):
     """An input of a batch."""
 
     spelled: str
-    place: str | None = ""
+    out_folder: str | None = ""
     """The folder of its output, below --out-dir. None for a folder that cannot be listed."""
     series: str | None = None
-    """Which one, if a folder of slices holds several."""
+    """Which one, if a DICOM folder or file holds several."""
 
 
 class Trees:
@@ -51,25 +50,27 @@ class Trees:
                     "Give it a folder of its own, which may lie inside the tree."
                 )
 
-    def _walk(self, folder: str, place: str, inner: str, trail: tuple[Path, ...]) -> Iterator[Found]:
-        """A folder that is a volume goes to `place`, and what is in it to `inner`. `trail` is the real way here."""
+    def _walk(self, folder: str, outer: str, inner: str, trail: tuple[Path, ...]) -> Iterator[Found]:
+        """A folder that is a volume goes to `outer`, and what is in it to `inner`. `trail` is the real way here."""
         try:
             with reading(folder):
                 files, folders = self._list(folder, trail[0])
-            entry = None if _is_bids_folder(trail[-1]) else registry.folder_format(Path(folder), files)
+            entry = None if _is_bids_folder(trail[-1]) else listing.folder_format(Path(folder), files)
         except PoolError:
             yield Found(folder, None)
             return
         named = registry.known_suffix(os.path.basename(os.path.normpath(folder)))
         if (entry and entry.markers) or (named and registry.output_format(folder)[0].markers):
-            yield Found(folder, place)
+            yield Found(folder, outer)
             return
         if entry:
-            yield from (Found(folder, place, series) for series in self._series(folder, entry))
+            is_listed = entry.picked_by and self._options.pick is None
+            yield from self._found(folder, outer, listing.series_in(Path(folder)) if is_listed else ())
             files = [name for name in files if not entry.claims(name)]
         volumes, others = listing.sort_files(folder, files)
         self.others += (os.path.join(folder, name) for name in others)
-        yield from (Found(os.path.join(folder, name), inner) for name in volumes)
+        for name, series in volumes.items():
+            yield from self._found(os.path.join(folder, name), inner, series)
         for name in folders:
             path = os.path.join(folder, name)
             real = Path(canonical(Path(path)))
@@ -99,12 +100,9 @@ class Trees:
             return False
         return Path(canonical(Path(link))).is_relative_to(self._out_dir)
 
-    def _series(self, folder: str, entry: registry.Format) -> Sequence[str | None]:
-        if entry.picked_by and self._options.pick is None:
-            with contextlib.suppress(PoolError):  # It is reported when it is opened.
-                if len(arrays := registry.list_arrays(Path(folder))) > 1:
-                    return [each.name for each in arrays]
-        return [None]
+    def _found(self, path: str, out_folder: str, series: listing.Series) -> list[Found]:
+        is_whole = self._options.pick is not None or not series
+        return [Found(path, out_folder, each) for each in ([None] if is_whole else series)]
 
 
 def _is_bids_folder(folder: Path) -> bool:
