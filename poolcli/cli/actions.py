@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from poolcli.cli import slips
+from poolcli.cli import mistaken_output
 from poolcli.cli.output import Printer, start_logging
 from poolcli.cli.progress import progress_bar
 from poolcli.errors import INTERRUPTED_STATUS, InputError, PoolError, UsageError
@@ -74,9 +74,9 @@ def _dispatch(options: Options, paths: Sequence[str], printer: Printer) -> None:
 
 def _one(options: Options, inputs: Sequence[str], outputs: Sequence[str], printer: Printer) -> None:
     source, output = next(iter(inputs), None), next(iter(outputs), None)
-    may_be_slip = len(inputs) == len(outputs) == 1
-    if may_be_slip:
-        slips.refuse_bare_folder(outputs[0])
+    may_be_mistaken = len(inputs) == len(outputs) == 1
+    if may_be_mistaken:
+        mistaken_output.refuse_bare_folder(outputs[0])
     try:
         if options.shape is not None:
             report = explain_shape(options, options.shape, output)
@@ -86,8 +86,8 @@ def _one(options: Options, inputs: Sequence[str], outputs: Sequence[str], printe
     except Exception as error:
         if options.debug or isinstance(error, UsageError):
             raise
-        if may_be_slip and isinstance(error, OutputExists):
-            error = slips.explained(error, options, inputs[0], outputs[0])
+        if may_be_mistaken and isinstance(error, OutputExists):
+            error = mistaken_output.explained(error, options, inputs[0], outputs[0])
         report = failure_report(options, source, output, error)
     printer.report(report)
 

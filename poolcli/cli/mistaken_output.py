@@ -35,7 +35,8 @@ def explained(error: OutputError, options: Options, source: str, output: str) ->
         with OpenInput(location, follow_links=False) as opened:
             assert opened.input.format
             existing = describe_volume(opened.input.volume, output, opened.input.format.name)
-        if _could_be_made(existing, planned["input"], planned["output"]):
+        is_like_input = _is_like(existing, planned["input"]) and not _has_stem_of(source, output)
+        if _could_be_made(existing, planned["input"], planned["output"]) and not is_like_input:
             return error
         is_a_copy = filecmp.cmp(registry.locate(source).path, location.path, shallow=False)
         is_an_input = existing["format"] == planned["input"]["format"] and not is_a_copy
@@ -52,6 +53,17 @@ def explained(error: OutputError, options: Options, source: str, output: str) ->
 
 def _into(folder: str) -> str:
     return f"To write into it, give --out-dir {shlex.quote(folder)} in place of OUTPUT."
+
+
+def _is_like(existing: Described, given: Described) -> bool:
+    """Where a run keeps the shape and the type, nothing tells its output from a second scan."""
+    return all(existing[key] == given[key] for key in ("shape", "dtype"))
+
+
+def _has_stem_of(source: str, output: str) -> bool:
+    """As a.nii.gz has that of a.nii, from which it is made."""
+    first, second = (registry.locate(each).path for each in (source, output))
+    return first.parent == second.parent and registry.stem_of(first.name) == registry.stem_of(second.name)
 
 
 def _could_be_made(existing: Described, given: Described, planned: Described) -> bool:
