@@ -23,7 +23,7 @@ from poolcli.run import guards, labels, stores
 from poolcli.run.images import OpenImages
 from poolcli.run.journal import DiskJournal, open_journal, read_saved
 from poolcli.run.remote_journal import RemoteJournal
-from poolcli.run.sidecars import SidecarFiles, Sidecars
+from poolcli.run.sidecars import SidecarFiles, Sidecars, plan_sidecars
 from poolcli.run.stages import Progress, log_stage, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
@@ -63,7 +63,7 @@ def run(
         options = saved.options if saved else options
         plan = images.plan(options, saved.budget if saved else _with_disk(budget, destination))
         plan = saved.carried_on(plan, budget) if saved else plan
-        sidecars = Sidecars(sidecar_files or SidecarFiles(), plan)
+        sidecars = plan_sidecars(sidecar_files, plan)
         plan = sidecars.noted_in(plan)
         if stores.has_nothing_to_add(plan):
             return bare_report(options, sources[0], output, "skipped")
@@ -85,7 +85,7 @@ def run(
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)
-                guards.commit(transaction, plan, sidecars.write(transaction) or replaces)
+                guards.commit(transaction, plan, sidecars.write(transaction, plan) or replaces)
         except guards.OutputExists:
             if not guards.is_done(destination, sources, options):
                 raise

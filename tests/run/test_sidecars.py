@@ -11,8 +11,8 @@ from poolcli.storage import disk
 from tests.command import invoke, report
 from tests.formats.harness import ramp, save_nifti
 from tests.readers import snapshot
-from tests.run.test_batch import HALVE, run, scans, statuses
-from tests.run.test_trees import files, write
+from tests.run.test_batch import HALVE, assert_halved, run, scans, statuses
+from tests.run.test_trees import dicom_series, files, write
 
 FIELDS = {
     "SliceTiming": [0, 0.5] * 4,
@@ -171,3 +171,45 @@ def test_a_failed_run_leaves_the_earlier_sidecars(monkeypatch):
 def test_a_single_run_takes_none_along():
     invoke(*HALVE, "dwi.nii", "half.nii")
     assert [path.name for path in Path().glob("half*")] == ["half.nii"]
+
+
+def test_dicom_does_not_adopt_what_dcm2niix_left_beside_it():
+    dicom_series("dwi")
+    run("dwi", "--out-dir", "alone")
+    assert files("alone") == ["dwi.nii.gz"]
+    run("dwi", "dwi.nii", "--out-dir", "both")
+    assert files("both") == ["dwi.bval", "dwi.bvec", "dwi.json", "dwi.nii", "dwi_dicom.nii.gz"]
+
+
+def test_force_removes_earlier_gradients_if_the_new_scan_has_none():
+    run("dwi.nii", "--out-dir", "out")
+    run(*scans("b/dwi.nii"), "--out-dir", "out", "--force")
+    assert [*Path("out").glob("*.bv*")] == []
+    assert_halved("b/dwi.nii", "out/dwi.nii")
+
+
+def test_gradients_of_another_volume_are_spared():
+    scans("b/dwi.nii.gz")
+    for inputs in (["dwi.nii", "b/dwi.nii.gz"], ["b/dwi.nii.gz", "dwi.nii"], ["b/dwi.nii.gz"]):
+        reports = run(*inputs, "--out-dir", "out", "--force")
+        assert {path.name: path.read_bytes() for path in Path("out").glob("*.bv*")} == GRADIENTS
+    assert "belongs to dwi.nii" in reports[0]["warnings"][0]
+
+
+def test_gradients_of_no_earlier_output_are_not_removed():
+    write("out/a.bvec")
+    assert "Remove it yourself" in run(*scans("a.nii"), "--out-dir", "out", "-f", status=1)[0]["error"]
+    assert files("out") == ["a.bvec"]
+
+
+def test_inherited_gradients_of_another_input_are_not_removed():
+    scan, other = scans("sub-01/dwi/sub-01_dwi.nii", "b/dwi.nii")
+    before = snapshot(Path())
+    assert "part of the input" in invoke(*HALVE, scan, other, "--out-dir", ".", "-f", status=1).stderr
+    assert snapshot(Path()) == before
+
+
+def test_skip_existing_writes_no_volume_beside_other_gradients():
+    write("out/dwi.bvec")
+    assert "not suit" in run("dwi.nii", "--out-dir", "out", "--skip-existing", status=1)[0]["error"]
+    assert files("out") == ["dwi.bvec"]

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
+import h5py
 import nibabel
 import nrrd
 import pydicom
@@ -13,8 +15,11 @@ import tifffile
 from PIL import Image
 
 import poolcli
-from tests.command import invoke, needs_symlinks
+from poolcli.formats import registry
+from poolcli.formats.table import FORMATS
+from tests.command import invoke, needs_symlinks, report
 from tests.formats.harness import ramp
+from tests.formats.slice_files import item, write_enhanced
 from tests.readers import snapshot
 from tests.run.test_batch import HALVE, assert_halved, run, scans, statuses
 
@@ -254,3 +259,56 @@ def test_python_does_one_file_and_no_sidecars():
     poolcli.pool_file("study/a.nii", "a.nii", "avg", factor=2)
     assert sorted(os.listdir()) == ["a.nii", "study"]
     assert_halved("study/a.nii", "a.nii")
+
+
+@pytest.mark.parametrize("command", ["convert", "max --kernel 3 --padding same"])
+def test_a_second_scan_points_to_out_dir_if_the_run_keeps_the_shape(command):
+    scans("a.nii")
+    nibabel.save(nibabel.load("a.nii").slicer[::-1], "b.nii")
+    error = invoke(*command.split(), "a.nii", "b.nii", status=1).stderr.partition("Error")[2]
+    assert "--out-dir" in error
+    assert "--force" not in error
+    invoke("convert", "a.nii", "a.nii.gz")
+    assert "--force" in invoke(*command.split(), "a.nii", "a.nii.gz", status=1).stderr
+
+
+def test_a_series_beside_its_conversion_gets_another_stem():
+    dicom_series("study/T1")
+    scans("study/T1.nii.gz")
+    found = routes("study", "--out-dir", "out")
+    assert found == {"study/T1.nii.gz": "out/T1.nii.gz", "study/T1": "out/T1_dicom.nii.gz"}
+
+
+def test_each_echo_of_an_enhanced_file_gets_an_output():
+    def echo(frame):
+        return {"MREchoSequence": item(EffectiveEchoTime=5.0 + frame // 3)}
+
+    os.mkdir("study")
+    write_enhanced(Path("study/me.dcm"), planes := ramp(6, 4, 4), [0, 1, 2] * 2, echo)
+    invoke("convert", "-r", "study", "--out-dir", "out")
+    for name, expected in (("3-1", planes[:3]), ("3-2", planes[3:])):
+        assert sorted(nibabel.load(f"out/me_{name}.nii.gz").get_fdata().flat) == sorted(expected.flat)
+
+
+def test_an_imaris_file_with_linked_parts_is_one_volume():
+    os.mkdir("study")
+    with h5py.File("study/part.h5", "w") as part, h5py.File("study/cell.ims", "w") as file:
+        part["channel/Data"] = values = ramp(4, 6, 8, dtype="u2")
+        file["DataSet/ResolutionLevel 0/TimePoint 0/Channel 0"] = h5py.ExternalLink("part.h5", "channel")
+        file.attrs["ImarisDataSet"] = "ImarisDataSet"
+        image = file.create_group("DataSetInfo/Image")
+        for axis, (letter, length) in enumerate(zip("XYZ", "864", strict=True)):
+            image.attrs.update({letter: length, f"ExtMin{axis}": "0", f"ExtMax{axis}": length})
+    shutil.copy("study/part.h5", "study/other.h5")
+    invoke("convert", "-r", "study", "--out-dir", "out")
+    assert files("out") == ["cell.ome.tif", "other.h5"]
+    assert (tifffile.imread("out/cell.ome.tif") == values).all()
+
+
+@pytest.mark.parametrize(
+    "suffix", [suffix for entry in FORMATS for suffix in entry.suffixes if suffix != "/"]
+)
+def test_every_default_output_name_can_be_written(suffix):
+    output = "".join(registry.split_name(Path("out" + suffix)))
+    planned = report("convert", *scans("a.nii"), output, "--explain")
+    assert planned["status"] == "planned"

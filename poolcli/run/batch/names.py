@@ -7,19 +7,21 @@ import functools
 import os
 import re
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from poolcli.errors import PoolError, UsageError
 from poolcli.formats import listing, registry
+from poolcli.formats.table import FOLDER
 from poolcli.options import Options
 from poolcli.plan.plan import Destination
 from poolcli.run.batch.sidecars import SidecarFinder
 from poolcli.run.batch.trees import Found
 from poolcli.run.inputs import OpenInput
 from poolcli.run.overwrites import InputGuard
-from poolcli.run.sidecars import beside
+from poolcli.run.sidecars import GRADIENTS, beside
 from poolcli.storage.location import canonical, folded, identity
 from poolcli.storage.remote import AnyPath, is_url
 
@@ -33,10 +35,12 @@ class Task(NamedTuple):
     sidecars: tuple[str, ...] = ()
     shares_stem: bool = False
     """An earlier output has sidecars of the same names."""
+    spares_gradients: bool = False
+    """Several outputs have its stem, and one of them has gradients."""
 
 
 def make_tasks(inputs: Iterable[Found], options: Options) -> list[Task]:
-    tasks = list(_named(inputs, _template(options), options.out_dir))
+    tasks = list(_named(list(inputs), _template(options), options.out_dir))
     _unnest(tasks)
     _compare_outputs(tasks)
     _refuse_inputs(tasks, options)
@@ -72,44 +76,74 @@ def _template(options: Options) -> str:
     return template
 
 
-def _named(inputs: Iterable[Found], template: str, out_dir: str | None) -> Iterator[Task]:
+class _Name(NamedTuple):
+    """The parts of an input's name."""
+
+    folder: str
+    name: str
+    stem: str
+    suffix: str
+    """That of its output."""
+
+
+def _named(inputs: Sequence[Found], template: str, out_dir: str | None) -> Iterator[Task]:
     finder, absolute = SidecarFinder(), functools.cache(os.path.abspath)
-    for spelled, place, series in inputs:
-        head, name = _split(spelled)
-        if name in ("", ".", ".."):
-            head, name = os.path.split(os.path.abspath(os.path.join(head, name)))
-        folder = absolute(head)
-        path = Path(name) if registry.known_suffix(name) else Path(folder, name)
-        stem, suffix = registry.split_name(file_of(spelled) if is_url(spelled) else path)
-        if is_url(out_dir or "") and suffix not in registry.REMOTE.suffixes:
-            suffix = registry.PYRAMID_SUFFIX
+    names = [_name_of(found, absolute) for found in inputs]
+    stems = Counter((each.folder, folded(each.stem)) for each in names)
+    for (spelled, out_folder, series), (folder, name, stem, suffix) in zip(inputs, names, strict=True):
         sidecars = finder.find(folder, stem)
-        if out_dir is None or place is None:
+        # Those beside DICOM are dcm2niix's: they describe another grid, and can name the patient.
+        if sidecars and (entry := listing.format_of(Path(folder, name))) and entry.self_placing:
+            sidecars = ()
+        if out_dir is None or out_folder is None:
             yield Task(spelled, None, series, sidecars)
             continue
-        if series:
-            stem += "_" + re.sub(r"[^\w.-]+", "_", series)
-        name = template.format(stem=stem, suffix=suffix, parent=os.path.basename(folder))
-        yield Task(spelled, os.path.join(out_dir, place, name.lstrip("/" + os.sep)), series, sidecars)
+        if stems[folder, folded(stem)] > 1:
+            stem += _kind(Path(folder, name))
+        if is_url(out_dir) and suffix not in registry.REMOTE.suffixes:
+            suffix = registry.PYRAMID_SUFFIX
+        output = template.format(stem=stem, suffix=suffix, parent=os.path.basename(folder))
+        yield Task(spelled, os.path.join(out_dir, out_folder, output.lstrip("/" + os.sep)), series, sidecars)
+
+
+def _name_of(found: Found, absolute: Callable[[str], str]) -> _Name:
+    head, name = _split(found.spelled)
+    if name in ("", ".", ".."):
+        head, name = os.path.split(os.path.abspath(os.path.join(head, name)))
+    folder = absolute(head)
+    path = Path(name) if registry.known_suffix(name) else Path(folder, name)
+    stem, suffix = registry.split_name(file_of(found.spelled) if is_url(found.spelled) else path)
+    if found.series:
+        stem += "_" + re.sub(r"[^\w.-]+", "_", found.series)
+    return _Name(folder, name, stem, suffix)
+
+
+def _kind(path: Path) -> str:
+    """An ending for the stem of an input that changes its suffix, since its conversion may lie beside it."""
+    entry, suffix = listing.format_of(path), registry.known_suffix(path.name)
+    if entry and suffix in dict(entry.read_only):
+        return suffix.replace(".", "_")
+    return "_" + entry.name.removesuffix("-slices") if entry and entry.written_as else ""
 
 
 def _unnest(tasks: list[Task]) -> None:
     """A folder of slices that would also hold other outputs, and so not appear whole, becomes one file."""
-    if not any(task.output and task.output.endswith(registry.FOLDER) for task in tasks):
+    if not any(task.output and task.output.endswith(FOLDER) for task in tasks):
         return
-    folders = {os.path.dirname(task.output.rstrip(registry.FOLDER)) for task in tasks if task.output}
+    folders = {os.path.dirname(task.output.rstrip(FOLDER)) for task in tasks if task.output}
     holders = {above for folder in map(Path, folders) for above in (folder, *folder.parents)}
     for number, task in enumerate(tasks):
-        if task.output and task.output.endswith(registry.FOLDER) and Path(task.output) in holders:
+        if task.output and task.output.endswith(FOLDER) and Path(task.output) in holders:
             suffix = registry.output_format(task.output)[0].slice_suffixes[:1]
-            tasks[number] = task._replace(output=task.output.rstrip(registry.FOLDER) + "".join(suffix))
+            tasks[number] = task._replace(output=task.output.rstrip(FOLDER) + "".join(suffix))
 
 
 def _compare_outputs(tasks: list[Task]) -> None:
     """Refuse two inputs with one output, and mark those whose outputs differ only in their suffix."""
     real_folder = functools.cache(lambda folder: canonical(Path(folder)))
     claimed: dict[tuple[str, str], Task] = {}
-    stems: set[tuple[str, str]] = set()
+    namesakes: dict[tuple[str, str], list[int]] = {}
+    firsts: dict[tuple[str, str], int] = {}
     for number, task in enumerate(tasks):
         if task.output is None:
             continue
@@ -118,10 +152,20 @@ def _compare_outputs(tasks: list[Task]) -> None:
         folder, name = real_folder(head), folded(registry.last_file(Path(name)).name)
         if (earlier := claimed.setdefault((folder, name), task)) is not task:
             raise _clash(earlier, task)
-        if task.sidecars:
-            if (stem := (folder, registry.stem_of(name))) in stems:
-                tasks[number] = task._replace(shares_stem=True)
-            stems.add(stem)
+        stem = folder, registry.stem_of(name)
+        if (first := firsts.setdefault(stem, number)) != number:
+            namesakes.setdefault(stem, [first]).append(number)
+    for numbers in namesakes.values():
+        _mark_namesakes(tasks, numbers)
+
+
+def _mark_namesakes(tasks: list[Task], numbers: Sequence[int]) -> None:
+    owners = [number for number in numbers if tasks[number].sidecars]
+    has_gradients = any(path.lower().endswith(GRADIENTS) for each in owners for path in tasks[each].sidecars)
+    for number in numbers:
+        tasks[number] = tasks[number]._replace(
+            shares_stem=number in owners[1:], spares_gradients=has_gradients
+        )
 
 
 def _clash(earlier: Task, task: Task) -> UsageError:
@@ -150,7 +194,7 @@ def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
     pictures = [Path(options.preview)] if options.preview and os.path.lexists(options.preview) else []
     if not (at_risk or pictures):
         return
-    outputs = [*pictures, *(path for task in at_risk for path in _written_by(task))]
+    outputs = [*pictures, *(path for task in at_risk for path in _written_by(task, options))]
     guard = InputGuard(outputs, "Choose another --out-dir.")
     replaces = options.force and any(map(os.path.lexists, outputs))
     for task in tasks:
@@ -160,11 +204,13 @@ def _refuse_inputs(tasks: Sequence[Task], options: Options) -> None:
             guard.protect(path, f"part of the input {task.input}")
 
 
-def _written_by(task: Task) -> Iterator[AnyPath]:
+def _written_by(task: Task, options: Options) -> Iterator[AnyPath]:
     """A run itself spares its own sidecars, which an output with the input's stem and folder shares."""
     assert task.output
     yield from _halves(task.output)
-    for suffix in {os.path.splitext(each)[1].lower() for each in task.sidecars}:
+    for suffix in {os.path.splitext(each)[1].lower() for each in task.sidecars} | {
+        *GRADIENTS * options.force
+    }:
         found = identity(path := beside(file_of(task.output), suffix))
         if found and found not in (identity(Path(each)) for each in task.sidecars):
             yield path

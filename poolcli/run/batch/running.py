@@ -76,7 +76,7 @@ class _Runner:
 
                 rows.append(draw_row(plan, self.rows))
 
-        sidecars = SidecarFiles(task.sidecars, task.shares_stem)
+        sidecars = SidecarFiles(task.sidecars, task.shares_stem, task.spares_gradients)
         return Outcome(run(options, [task.input], task.output, progress, self.budget, sidecars, draw), *rows)
 
     def shared(self, count: int, reserved: int = 0) -> _Runner:
