@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from poolcli.errors import OutputError, PoolError, writing
@@ -16,10 +16,10 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.journal import read_saved, refuse_saved_work
 from poolcli.run.overwrites import refuse_inputs
 from poolcli.storage import disk
-from poolcli.storage.location import is_empty_folder
+from poolcli.storage.location import is_empty_folder, local_folder
 from poolcli.storage.remote import AnyPath, Url
 from poolcli.storage.transaction import sweep
-from poolcli.storage.upload import AnyTransaction, RemoteTransaction, is_begun, is_whole
+from poolcli.storage.upload import RemoteTransaction, is_begun, is_whole
 
 
 class OutputExists(OutputError):
@@ -87,29 +87,6 @@ def check_again(plan: Plan, opened: Sequence[OpenInput]) -> bool:
     return _check_vacant(plan.outputs[-1], plan.options)
 
 
-def while_held(
-    transaction: AnyTransaction, progress: Callable[[float, int], None]
-) -> Callable[[float, int], None]:
-    """`progress`, which also stops a run whose remote output another run has taken over."""
-    if not isinstance(transaction, RemoteTransaction):
-        return progress
-
-    def checked(share: float, size: int) -> None:
-        transaction.check_held()
-        progress(share, size)
-
-    return checked
-
-
-def commit(transaction: AnyTransaction, plan: Plan, replaces: bool) -> None:
-    path = plan.outputs[-1].path
-    with writing(path):
-        try:
-            transaction.commit(replace=replaces)
-        except FileExistsError:
-            raise OutputExists(path, "another run has just written it. Give --force to replace it.") from None
-
-
 def foreseen_refusal(plan: Plan, opened: Sequence[OpenInput]) -> PoolError | None:
     """For a dry run: why the real one would not begin."""
     if plan.outputs:
@@ -153,6 +130,16 @@ def _check_vacant(output: Output, options: Options) -> bool:
     with writing(output.path):
         if output.is_shared and not options.resume:
             refuse_saved_work(output.path)
+        if (
+            isinstance(output.path, Url)
+            and not options.force
+            and is_whole(output.path, output.format.markers)
+        ):
+            # Only a listing of all its chunks would tell whether --force may replace it.
+            keep = ", or --skip-existing to keep it" * (not options.skip_existing)
+            raise OutputExists(
+                output.path, f"it exists. Give {_force(options)} to replace it if it is just one image{keep}."
+            )
         taken = [] if options.in_place else _taken(output)
         if not taken or (output.format.is_folder and is_empty_folder(taken[0])):
             return False
@@ -190,15 +177,6 @@ def _check_replaceable(path: AnyPath, output: Output) -> None:
             path,
             f"it exists, and is {kind}. Remove it yourself, or choose another name.",
         )
-
-
-def local_folder(output: AnyPath) -> Path:
-    """Where a run's own files go on this machine."""
-    if not isinstance(output, Url):
-        return output.parent
-    import tempfile
-
-    return Path(tempfile.gettempdir())
 
 
 def check_room(plan: Plan) -> None:

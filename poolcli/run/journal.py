@@ -33,8 +33,8 @@ from poolcli.run.inputs import OpenInput
 from poolcli.run.labels import Census
 from poolcli.storage import disk
 from poolcli.storage.local import change_time
-from poolcli.storage.remote import AnyPath
-from poolcli.storage.transaction import PENDING, resumable_folder
+from poolcli.storage.remote import PENDING, AnyPath
+from poolcli.storage.transaction import resumable_folder
 from poolcli.storage.upload import AnyTransaction
 
 log = logging.getLogger(__name__)

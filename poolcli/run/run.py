@@ -19,17 +19,14 @@ from poolcli.plan.blocks import Budget
 from poolcli.plan.plan import Destination, Input, Plan
 from poolcli.plan.planner import make_plan
 from poolcli.report import Report, bare_report, make_report
-from poolcli.run import guards, labels, stores
+from poolcli.run import guards, labels, stores, transactions
 from poolcli.run.images import OpenImages
-from poolcli.run.journal import DiskJournal, open_journal, read_saved
-from poolcli.run.remote_journal import RemoteJournal
-from poolcli.run.sidecars import SidecarFiles, Sidecars, plan_sidecars
+from poolcli.run.journal import read_saved
+from poolcli.run.sidecars import SidecarFiles, plan_sidecars
 from poolcli.run.stages import Progress, log_stage, run_stages
 from poolcli.run.threads import choose_threads
 from poolcli.storage import disk
-from poolcli.storage.remote import Url
-from poolcli.storage.transaction import Transaction
-from poolcli.storage.upload import AnyTransaction, RemoteTransaction
+from poolcli.storage.location import local_folder
 
 if TYPE_CHECKING:
     from poolcli.run.cluster import Cluster
@@ -76,16 +73,15 @@ def run(
         try:
             guards.check(plan, opened)
             sidecars.check()
-            with _cluster(options) as cluster, _transaction(plan, sidecars) as transaction:
-                kind = RemoteJournal if isinstance(transaction, RemoteTransaction) else DiskJournal
-                with open_journal(transaction, plan, opened, saved, kind) as journal:
-                    progress = guards.while_held(transaction, progress)
+            with _cluster(options) as cluster, transactions.begin(plan, sidecars) as transaction:
+                with transactions.journal(transaction, plan, opened, saved) as journal:
+                    progress = transactions.while_held(transaction, progress)
                     run_stages(plan, opened, transaction.workspace, journal, cluster, budget, progress)
                     stores.write_groups(plan, transaction.workspace)
                     labels.count_cropped(plan, census := journal.census)
                     replaces = guards.check_again(plan, opened)
                     journal.finish(replaces)
-                guards.commit(transaction, plan, sidecars.write(transaction, plan) or replaces)
+                transactions.commit(transaction, plan, sidecars.write(transaction, plan) or replaces)
         except guards.OutputExists:
             if not guards.is_done(destination, sources, options):
                 raise
@@ -119,7 +115,7 @@ def _with_disk(budget: Budget, destination: Destination | None) -> Budget:
         return budget
     # A third to two thirds of the free disk. As a power of two, it lets a batch reuse its plans.
     return replace(
-        budget, spool_room=2 ** (disk.free_bytes(guards.local_folder(destination.path)) // 3).bit_length()
+        budget, spool_room=2 ** (disk.free_bytes(local_folder(destination.path)) // 3).bit_length()
     )
 
 
@@ -129,18 +125,6 @@ def _cluster(options: Options) -> contextlib.AbstractContextManager[Cluster | No
     from poolcli.run.cluster import Cluster
 
     return contextlib.closing(Cluster(options.scheduler))
-
-
-def _transaction(plan: Plan, sidecars: Sidecars) -> AnyTransaction:
-    output, options = plan.outputs[-1], plan.options
-    if isinstance(output.path, Url):
-        return RemoteTransaction(
-            output.path, output.format.markers, resumable=options.resume, memory=options.memory
-        )
-    if options.in_place:
-        return stores.amendment(plan)
-    names = (*sidecars.names, *output.layout.files)
-    return Transaction(output.path, names, removed=sidecars.stale, resumable=options.resume)
 
 
 def _draw_preview(plan: Plan) -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from poolcli.storage import disk, local
-from poolcli.storage.transaction import LOCK, PENDING, Transaction
+from poolcli.storage.remote import PENDING
+from poolcli.storage.transaction import LOCK, Transaction
 
 log = logging.getLogger(__name__)
 

@@ -70,6 +70,15 @@ def is_empty_folder(path: AnyPath) -> bool:
         return next(entries, None) is None
 
 
+def local_folder(output: AnyPath) -> Path:
+    """Where a run's own files go on this machine."""
+    if not isinstance(output, Url):
+        return output.parent
+    import tempfile
+
+    return Path(tempfile.gettempdir())
+
+
 def stamp(files: Iterable[AnyPath | str]) -> int:
     """A number that changes when one of the files is written, replaced, added or removed, in whatever order."""
     total, remote = 0, []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import os
 import posixpath
@@ -17,12 +18,22 @@ from poolcli.storage.server import AT_ONCE, Refused, Server
 
 WORK = ".poolcli"
 """The folder in a remote output that holds an unfinished run's own files."""
-HELD = "new"
-"""The folder in that, for what waits for the commit."""
+PENDING = "new"
+"""The folder among a run's own files, here or on a disk, for what waits for the commit."""
 
 Parts = tuple[str, ...]
-Tree = dict[str, "Tree | None"]
-"""A folder's content by name. A file is None."""
+
+
+class _Seen(enum.Enum):
+    """What the listings tell of a name that is no folder in them."""
+
+    FILE = enum.auto()
+    ABSENT = enum.auto()
+    UNLISTED = enum.auto()
+
+
+Tree = dict[str, "Tree | _Seen"]
+"""A folder's content by name."""
 
 
 def is_url(spelled: str) -> bool:
@@ -52,7 +63,7 @@ class Url:
     parts: Parts
     _known: _Known = field(compare=False, repr=False)
     unfinished: Parts | None = field(default=None, compare=False)
-    """The root of a store that is being written in place. The files directly in it wait for the commit."""
+    """The root of a store that is being written directly. The files directly in it wait for the commit."""
 
     @classmethod
     def parse(cls, spelled: str) -> Url:
@@ -131,8 +142,8 @@ class Url:
     @property
     def key(self) -> str:
         """Where the server keeps it, if it is a file."""
-        is_held = self.parts[:-1] == self.unfinished
-        return "/".join((*self.parts[:-1], WORK, HELD, self.name) if is_held else self.parts)
+        waits = self.parts[:-1] == self.unfinished
+        return "/".join((*self.parts[:-1], WORK, PENDING, self.name) if waits else self.parts)
 
     def store(self) -> Any:
         """It as a folder, for tensorstore."""
@@ -140,7 +151,7 @@ class Url:
 
     def prefetch(self) -> None:
         """Begin to read it, so that several files take one round trip."""
-        if self.key not in self._known.reads and self._listed() is not False:
+        if self.key not in self._known.reads and self._entry() is not _Seen.ABSENT:
             self._known.reads[self.key] = self.server.store().read(self.key)
 
     def read(self) -> bytes | None:
@@ -158,13 +169,13 @@ class Url:
         return content
 
     def is_file(self) -> bool:
-        return self._listed() is None or self.read() is not None
+        return self._entry() is _Seen.FILE or self.read() is not None
 
     def check_reachable(self) -> None:
         """Raise if its bucket is missing, which a read does not tell from a missing file."""
         if self.server.is_bucket:
             with self.server.asking(self):
-                (self / WORK / HELD / WORK).store().list().result()  # Nothing has that name.
+                (self / WORK / PENDING / WORK).store().list().result()  # Nothing has that name.
 
     def write_bytes(self, content: bytes) -> None:
         write_all([(self, content)])
@@ -180,10 +191,13 @@ class Url:
         with self.server.asking(self):
             return [key.decode() for key in self.store().list().result()]
 
-    def remove_tree(self) -> None:
+    def remove_tree(self, sparing: str = "") -> None:
+        """Remove the files below it, except any whose path from here begins with `sparing`."""
+        bounds = [("", sparing), (sparing[:-1] + chr(ord(sparing[-1]) + 1), "")] if sparing else [("", "")]
         with self.server.asking(self):
             store = self.store()
-            store.delete_range(store.KeyRange()).result()
+            for first, end in bounds:
+                store.delete_range(store.KeyRange(first, end)).result()
 
     def listed(self) -> Self:
         """Ask for all the names below it, which `iterdir` and `is_dir` then go by."""
@@ -192,34 +206,36 @@ class Url:
             for *folders, name in (key.split("/") for key in self.files()):
                 folder = tree
                 for each in folders:
-                    folder[each] = inner = folder.get(each) or {}
+                    if not isinstance(inner := folder.get(each), dict):
+                        folder[each] = inner = {}
                     folder = inner
                 if name:  # Some tools store an empty object for each folder.
-                    folder.setdefault(name, None)
+                    folder.setdefault(name, _Seen.FILE)
             tree.pop(WORK, None)
             self._known.listings[self.parts] = tree
         return self
 
     @property
     def is_listed(self) -> bool:
-        return self._listed() is not True
+        return self._entry() is not _Seen.UNLISTED
 
-    def _listed(self) -> Tree | bool | None:
-        """Its entry in a listing; False if that lacks it, and True if there is none."""
+    def _entry(self) -> Tree | _Seen:
         for root, tree in self._known.listings.items():
             if self.parts[: len(root)] == root:
-                entry: Any = tree
+                entry: Tree | _Seen = tree
                 for name in self.parts[len(root) :]:
-                    entry = (entry or {}).get(name, False)
+                    entry = entry.get(name, _Seen.ABSENT) if isinstance(entry, dict) else _Seen.ABSENT
                 return entry
-        return True
+        return _Seen.UNLISTED
 
     def is_dir(self) -> bool:
         """Without a listing, any name that has not been read as a file may be a folder."""
-        return self._listed() not in (None, False) and not (self.key in self._known.reads and self.is_file())
+        if self._entry() in (_Seen.FILE, _Seen.ABSENT):
+            return False
+        return not (self.key in self._known.reads and self.is_file())
 
     def iterdir(self) -> Iterator[Url]:
-        entry = self.listed()._listed()
+        entry = self.listed()._entry()
         return (
             replace(self, parts=(*self.parts, name)) for name in (entry if isinstance(entry, dict) else ())
         )

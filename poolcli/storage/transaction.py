@@ -22,12 +22,10 @@ from typing import NamedTuple, Self
 
 from poolcli.errors import OutputError, writing
 from poolcli.storage import disk, local
-from poolcli.storage.remote import WORK, AnyPath, Url
+from poolcli.storage.remote import PENDING, WORK, AnyPath, Url
 
 log = logging.getLogger(__name__)
 
-PENDING = "new"
-"""The subfolder in which the output grows under its own name."""
 LOCK = "lock"
 _SLOTS = tuple(map(str, range(16)))
 RESUMABLE_SLOT = "resume"

@@ -26,14 +26,14 @@ SCRIPT = """
 import os, pathlib, time
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from poolcli.__main__ import main
-from poolcli.run import guards
+from poolcli.run import transactions
 from poolcli.run.batch import processes, running
 
 running._FILES_WORTH_A_FORK = running._FILES_WORTH_A_SPAWN = 2
 if os.environ["METHOD"] == "spawn":
     processes.can_fork = lambda: False
 
-def commit(transaction, plan, replaces, commit=guards.commit):
+def commit(transaction, plan, replaces, commit=transactions.commit):
     name = plan.outputs[0].path.name
     if name.startswith("dies"):
         os.kill(os.getpid(), 9)
@@ -42,7 +42,7 @@ def commit(transaction, plan, replaces, commit=guards.commit):
         time.sleep(600)
     commit(transaction, plan, replaces)
 
-guards.commit = commit
+transactions.commit = commit
 if __name__ == "__main__":
     main()
 """

@@ -487,7 +487,6 @@ def test_a_failing_write_is_retried_and_then_leaves_all_as_it_was(s3, bucket, pr
 @pytest.mark.parametrize(
     "step",
     [
-        "DELETE .*in.zarr/zarr.json",
         "DELETE .*in.zarr/0/c/1/0/1",
         "PUT .*in.zarr/0/c/",
         "PUT .*in.zarr/zarr.json",
@@ -502,6 +501,63 @@ def test_the_next_run_completes_a_replacement(s3, bucket, proxy, step):
     proxy.faults.clear()
     assert report(*MAX, "--skip-existing", "in.npy", url)["status"] == "skipped"
     assert s3.contents(url) == as_local(*MAX, "in.npy", name="in.zarr")
+
+
+@pytest.mark.parametrize("flags", [[], ["--skip-existing"], ["--force"]], ids=str)
+def test_a_store_that_was_put_back_is_not_replaced_by_a_stopped_run(s3, bucket, proxy, flags):
+    proxy.spoil("PUT .*in.zarr/0/c/", 500)
+    url = f"{bucket}/in.zarr"
+    assert "next run" in failure(*MAX, "--force", "in.npy", url)
+    proxy.faults.clear()
+    s3.upload("in.zarr", url)
+    assert f"remove {url}/.poolcli/" in failure(*MAX, *flags, "in.npy", url)
+    assert contents("in.zarr").items() <= s3.contents(url).items()
+    for key in s3.keys(f"{url}/.poolcli"):
+        s3.delete(f"{url}/.poolcli/{key}")
+    assert report(*MAX, "--skip-existing", "in.npy", url)["status"] == "skipped"
+
+
+@pytest.mark.parametrize("step", ["DELETE .*in.zarr/zarr.json", "PUT .*in.zarr/0/c/"])
+def test_a_store_with_the_new_ones_metadata_is_kept_too(s3, bucket, proxy, step):
+    np.save("flipped.npy", VALUES[::-1])
+    assert as_local(*COPY, "flipped.npy", name="in.zarr")["zarr.json"] == contents("in.zarr")["zarr.json"]
+    proxy.spoil(step, 500)
+    failure(*COPY, "--force", "flipped.npy", url := f"{bucket}/in.zarr")
+    proxy.faults.clear()
+    s3.upload("in.zarr", url)
+    assert report(*COPY, "--skip-existing", "flipped.npy", url)["status"] == "skipped"
+    assert contents("in.zarr").items() <= s3.contents(url).items()
+    invoke(*MAX, "--force", "in.npy", url)
+    assert s3.contents(url) == as_local(*MAX, "in.npy", name="in.zarr")
+
+
+@pytest.mark.parametrize("last", ["DELETE .*in.zarr/zarr.json", "PUT .*in.zarr/zarr.json"])
+def test_a_replacement_that_stops_as_a_marker_changes_is_completed(s3, bucket, proxy, last):
+    proxy.spoil(last, lambda: proxy.spoil("PUT .*/lock", 500), times=1)
+    failure(*MAX, "--force", "in.npy", url := f"{bucket}/in.zarr")
+    proxy.faults.clear()
+    assert report(*MAX, "--skip-existing", "in.npy", url)["status"] == "skipped"
+    assert s3.contents(url) == as_local(*MAX, "in.npy", name="in.zarr")
+
+
+def test_a_refusal_lists_nothing(bucket, proxy):
+    assert "Give --force" in failure(*MAX, "in.npy", f"{bucket}/in.zarr")
+    assert not any("list-type" in line for line in proxy.requests)
+
+
+def test_removing_by_range_spares_the_neighbours(s3, bucket, proxy):
+    others = ["in.zarr", "in.zarr.bak/a", "in.zarr0", "in.zarr0/a", "out.zarr-1/a", "out.zarr0", "z"]
+    for key in others:
+        s3.put(f"{bucket}/{key}", b"mine")
+    for folder in ("in.zarr/", "in.zarr/0/"):
+        s3.put(f"{bucket}/{folder}", b"")
+    invoke(*COPY, "--ngff", "0.4", "in.npy", f"{bucket}/old.zarr")
+    for name in ("in.zarr", "old.zarr"):
+        invoke(*MAX, "--force", "in.npy", f"{bucket}/{name}")
+        assert s3.contents(f"{bucket}/{name}") == as_local(*MAX, "in.npy", name=name)
+    proxy.spoil("PUT .*/c/1/0/1", 500)
+    failure(*COPY, "in.npy", f"{bucket}/out.zarr")
+    assert [key for key in s3.keys(bucket) if not key.startswith(("in.zarr/", "old.zarr/"))] == others
 
 
 def test_a_second_run_is_refused_while_the_first_lives(s3, bucket, proxy, monkeypatch):
@@ -521,7 +577,7 @@ def test_a_second_run_is_refused_while_the_first_lives(s3, bucket, proxy, monkey
 
 
 def test_a_run_that_lost_its_lock_neither_commits_nor_removes(s3, bucket, proxy):
-    url, theirs = f"{bucket}/out.zarr", b'{"holder": "another", "note": "in place"}'
+    url, theirs = f"{bucket}/out.zarr", b'{"holder": "another", "note": "direct"}'
     proxy.spoil("PUT .*/c/1/0/1", lambda: s3.put(f"{url}/.poolcli/lock", theirs), times=1)
     assert "took it over" in failure(*COPY, "in.npy", url)
     assert "0/c/1/0/1" in s3.keys(url)

@@ -11,7 +11,8 @@ import pytest
 
 from poolcli.errors import OutputError
 from poolcli.storage import disk, local, transaction
-from poolcli.storage.transaction import PENDING, Transaction
+from poolcli.storage.remote import PENDING
+from poolcli.storage.transaction import Transaction
 from tests.command import posix_only, windows_only
 from tests.readers import snapshot
 from tests.storage.support import unsupported, visible
