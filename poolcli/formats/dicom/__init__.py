@@ -51,7 +51,7 @@ def open_source(path: Path, pick: str | None) -> Source:
     source.files = tuple(dict.fromkeys((path, *(frame.header.member.path for frame in series.frames))))
     source.name = series.name if len(found) > 1 else None
     if series is (volumes := _volumes(found) or [series])[0] and (pick is None or len(volumes) > 1):
-        source.warnings += _passed_over(path, [each.name for each in found if each not in volumes])
+        source.warnings += _passed_over([each.name for each in found if each not in volumes])
     if len(series.frames) == 1 and not path.is_dir():
         source.warnings += (f"{path} is a single slice. For its whole series, give its folder.",)
     if "ModalityLUTSequence" in series.frames[0].fields:
@@ -81,13 +81,13 @@ def _volumes(found: Sequence[Series]) -> list[Series]:
     return [each for each in found if not each.is_minor] or [each for each in found if each.is_volume]
 
 
-def _passed_over(path: Path, names: Sequence[str]) -> tuple[str, ...]:
+def _passed_over(names: Sequence[str]) -> tuple[str, ...]:
     """Told with the first volume only, so that a batch tells it once."""
     if not names:
         return ()
     listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
     return (
-        f"{path} also holds series {listed}, passed over as localisers, screenshots or single images. "
+        f"The input also holds series {listed}, passed over as localisers, screenshots or single images. "
         "If one is a volume, pick it with --series.",
     )
 
