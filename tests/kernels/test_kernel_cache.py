@@ -15,6 +15,7 @@ from poolcli.kernels.cpu.jit import compiler
 from poolcli.kernels.cpu.steps import PoolingStep
 from poolcli.model.volume import Volume
 from poolcli.plan.levels import plan_pooling
+from tests.command import posix_only
 from tests.planning import parsed
 
 SCRIPT = """
@@ -149,3 +150,23 @@ def test_inner_loops_are_vector_instructions(dtype, method, instruction):
     assembly = machine.emit_assembly(compiler.compile_standalone(only_pass.spec, machine).code)
     assert re.search(rf"\bv?{instruction}\b", assembly)
     assert "gather" not in assembly
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_child_forked_while_a_kernel_loads_can_load_its_own():
+    script = """
+import os, signal, threading
+from poolcli.kernels.cpu import loading
+started, forking = threading.Event(), threading.Event()
+loading._load = lambda spec: (started.set(), forking.wait())
+os.register_at_fork(before=forking.set)
+threading.Thread(target=loading.kernel_for, args=["one"]).start()
+started.wait()
+if not (child := os.fork()):
+    signal.alarm(20)
+    loading.kernel_for("another")
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.util
 import logging
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,11 @@ Kernel = Callable[..., int]
 _lock = threading.Lock()
 _kernels: dict[Spec, Kernel] = {}
 _code_owners: list[object] = []
+
+if hasattr(
+    os, "register_at_fork"
+):  # A child could never finish another thread's loading, so a fork waits for it.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def kernel_for(spec: Spec) -> Kernel:
