@@ -97,7 +97,10 @@ def _path(image: Any) -> Path:
 def _nifti_header(image: Any) -> Any:
     """A copy that agrees with the image's shape and affine, either of which may have been changed."""
     if isinstance(image, nibabel.Nifti1Pair):
-        return type(image)(image.dataobj, image.affine, image.header).header
+        header = type(image)(image.dataobj, image.affine, image.header).header
+        if image.affine is not None and header["sform_code"] == header["qform_code"] == 0:
+            header.set_sform(image.affine, "aligned")  # Or nibabel would centre the result afresh.
+        return header
     if not isinstance(image, nibabel.AnalyzeImage | nibabel.MGHImage) and type(image) is not SpatialImage:
         raise DataError(
             f"nibabel cannot make a new {type(image).__name__} of voxels. "

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,7 +18,8 @@ from poolcli.model.volume import Volume
 from poolcli.plan.plan import Level
 
 _NAMING_COORDINATES = ("coordinates", "grid_mapping")
-"""A file's output lacks the arrays that these name, and a DataArray keeps them."""
+"""These attributes name coordinates. A pooled file loses those, but a DataArray keeps them, so the names stay true."""
+_LONGITUDE = re.compile(r"(^|_)(geo|[gtux])?lon(g|gitude)?s?($|_)|^degrees?_?e(ast)?$", re.IGNORECASE)
 
 
 def described(array: Any, volume: Volume) -> Volume:
@@ -92,9 +95,10 @@ def moved_coordinates(array: Any, level: Level) -> dict[Hashable, Any]:
     merged = {dim for dim, window in zip(array.dims, level.windows, strict=True) if window.most_taps > 1}
     coordinates = {}
     for name, coordinate in array.coords.items():
-        variable = coordinate.variable
-        for dim in moved.keys() & variable.dims:
-            variable = variable if variable is None else _at(variable, dim, moved[dim], dim in merged)
+        variable, turn = coordinate.variable, _full_turn(name, coordinate)
+        for dim in coordinate.dims:
+            if variable is not None and dim in moved:
+                variable = _at(variable, dim, moved[dim], dim in merged, turn)
         if variable is not None:
             coordinates[name] = variable = variable.copy(deep=False)
             if moved.keys() & (variable.dims or array.dims):
@@ -102,21 +106,50 @@ def moved_coordinates(array: Any, level: Level) -> dict[Hashable, Any]:
     return coordinates
 
 
-def _at(variable: Any, dim: Hashable, places: np.ndarray, is_merged: bool) -> Any:
-    """Linear between neighbours, and beyond the ends."""
+def _full_turn(name: Hashable, coordinate: Any) -> float | None:
+    """For longitudes, the difference that is none. An index runs one way, so it has no jump to bridge."""
+    units = str(coordinate.attrs.get("units", ""))
+    words = str(name), units, str(coordinate.attrs.get("standard_name", ""))
+    if (
+        name in coordinate.dims
+        or coordinate.dtype.kind not in "iuf"
+        or not any(map(_LONGITUDE.search, words))
+    ):
+        return None
+    return math.tau if units.startswith("rad") else 360
+
+
+def _at(variable: Any, dim: Hashable, places: np.ndarray, is_merged: bool, turn: float | None) -> Any:
+    """Linear between neighbours, and beyond the ends. None if there is no such value."""
     length, kind = variable.sizes[dim], variable.dtype.kind
     is_number = kind in "iufmM" or (kind == "O" and hasattr(variable.to_numpy().flat[0], "calendar"))
     if not (places % 1).any() and 0 <= places.min() <= places.max() < length and (is_number or not is_merged):
         return variable.isel({dim: places.astype(int)})
     if not is_number or _doubles_back(variable):
         return None
+    # Whole numbers beside an index may name things, unless they are evenly spaced.
+    may_be_names = kind in "iu" and not (
+        isinstance(variable, xarray.IndexVariable) and variable.to_index().is_unique
+    )
     variable = variable.to_base_variable()
     if kind in "mM" and variable.dtype.itemsize == 8 and isinstance(variable.dtype, np.dtype):
         variable = variable.astype(np.promote_types(variable.dtype, f"{kind}8[us]"))
     wide = variable.astype(float) if kind in "iuf" else variable
     before = np.clip(np.floor(places), 0, max(length - 2, 0)).astype(int)
     low, high = wide.isel({dim: before}), wide.isel({dim: np.minimum(before + 1, length - 1)})
-    result = low + (high - low) * xarray.Variable([dim], places - before)
+    share = xarray.Variable([dim], places - before)
+    result = low + (high - low) * share
+    if turn:
+        jump = turn * ((high - low) / turn).round()
+        least = -turn / 2 * ((low < 0) | (high < 0))
+        result = result.where(jump == 0, (result - jump * share - least) % turn + least)
+    elif may_be_names:
+        if variable.chunks:
+            return None
+        if low.equals(high):
+            return variable.isel({dim: before})
+        if np.diff(wide.values, 2, variable.get_axis_num(dim)).any():
+            return None
     return result.astype(variable.dtype) if kind == "f" else result
 
 
