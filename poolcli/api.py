@@ -11,7 +11,8 @@ from poolcli.errors import ArgumentError
 from poolcli.model.arguments import parse_shape
 from poolcli.options import Command, as_keywords, parse_options
 from poolcli.report import Report
-from poolcli.run.calls import Task, in_keywords, warn
+from poolcli.run.calls import Outcome, Task
+from poolcli.run.messages import in_keywords, warn
 from poolcli.run.run import explain_shape, run
 
 if TYPE_CHECKING:
@@ -141,14 +142,15 @@ def unpool(y: Any, indices: Any, shape: Any, **options: Any) -> Any:
         For an image, the image that was pooled; for a DataArray, also that DataArray, whose coordinates return.
     **options
         `axes`, `channel_axis`, `dims`, `preset` and the window's options say which axes were pooled, as they do
-        for `pool`. Also `threads`.
+        for `pool`. The window may be needed if an axis kept its length. Also `threads`.
 
     Returns
     -------
     ndarray, or the kind of `y`
         It is new, and has the type of `y`.
     """
-    return _on_arrays("unpool", [indices, y], "max", {**options, "shape": shape})
+    with in_keywords():
+        return _given_back(adapters.unpool(y, indices, shape, {**options}))
 
 
 @overload
@@ -369,6 +371,10 @@ def _on_files(
 
 def _on_arrays(task: Task, arrays: list[Any], method: str | None, given: dict[str, Any]) -> Any:
     with in_keywords():
-        results, messages = adapters.run(task, arrays, method, given)
+        return _given_back(adapters.run(task, arrays, method, given))
+
+
+def _given_back(outcome: Outcome) -> Any:
+    results, messages = outcome
     warn(messages)
     return results[0] if len(results) == 1 else tuple(results)

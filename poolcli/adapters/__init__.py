@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from poolcli.errors import DataError
+from poolcli.model.arguments import parse_shape
 from poolcli.run.arrays import is_on_gpu, run_on_arrays
 from poolcli.run.calls import Call, Outcome, Task
 
@@ -20,24 +22,39 @@ def _is_a(given: Any, module: str, name: str) -> bool:
 
 def run(task: Task, arrays: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
     """torch.compile traces this as far as a tensor's operator, so all before that is plain Python."""
-    lead = arrays[-1 if task == "unpool" else 0]
-    if _is_a(lead, "torch", "Tensor"):
+    if (adapter := _adapter_of(arrays[0])) is not None:
+        return adapter.run(task, arrays, method, keywords)
+    return _run_plain(Call(task, method, keywords), arrays)
+
+
+def unpool(y: Any, indices: Any, shape: Any, keywords: dict[str, Any]) -> Outcome:
+    if (adapter := _adapter_of(y)) is not None:
+        return adapter.unpool(y, indices, shape, keywords)
+    return _run_plain(Call("unpool", "max", keywords, parse_shape(shape, "shape")), [indices, y])
+
+
+def _adapter_of(array: Any) -> ModuleType | None:
+    """For an array that has its own idea of its axes."""
+    if _is_a(array, "torch", "Tensor"):
         from poolcli.adapters import torch
 
-        return torch.run(task, arrays, method, keywords)
-    if _is_a(lead, "xarray", "DataArray"):
+        return torch
+    if _is_a(array, "xarray", "DataArray"):
         from poolcli.adapters import xarray
 
-        return xarray.run(task, arrays, method, keywords)
-    if _is_a(lead, "xarray", "Dataset"):
+        return xarray
+    if _is_a(array, "xarray", "Dataset"):
         raise DataError(
             "A Dataset holds many arrays. Pool each, as with dataset.map(poolcli.pool, factor=2)."
         )
-    if _is_a(lead, "nibabel.filebasedimages", "FileBasedImage"):
+    if _is_a(array, "nibabel.filebasedimages", "FileBasedImage"):
         from poolcli.adapters import nibabel
 
-        return nibabel.run(task, arrays, method, keywords)
-    call = Call(task, method, keywords)
+        return nibabel
+    return None
+
+
+def _run_plain(call: Call, arrays: Sequence[Any]) -> Outcome:
     if _is_a(arrays[0], "dask.array", "Array") or _is_a(arrays[-1], "dask.array", "Array"):
         from poolcli.adapters import dask
 

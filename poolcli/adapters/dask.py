@@ -25,7 +25,8 @@ from poolcli.model.step import Step
 from poolcli.model.volume import Region, Shape, Volume, region_shape
 from poolcli.model.window import Reach, input_region
 from poolcli.run.arrays import Job, as_array, plan_job
-from poolcli.run.calls import Call, Outcome, volume_of
+from poolcli.run.calls import Call, Outcome
+from poolcli.run.planning import volume_of
 
 
 def run(call: Call, given: Sequence[Any]) -> Outcome:

@@ -11,19 +11,18 @@ import numpy as np
 from poolcli.errors import UsageError
 from poolcli.formats import images
 from poolcli.options import Options
+from poolcli.plan.indices import with_indices
 from poolcli.plan.plan import Destination, Input, Level
 from poolcli.plan.planner import make_plan
 from poolcli.report import plan_warnings
 from poolcli.run.arrays import Job, as_array, host_array, run_on_arrays
-from poolcli.run.calls import Call, Outcome, Task
+from poolcli.run.calls import Call, Outcome, Task, parse_call
 from poolcli.run.inputs import OpenInput
 from poolcli.run.labels import with_values
 
 
 def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
     """Indices are a plain array: they place nothing in the world."""
-    if task == "unpool":
-        return _unpooled(given[0], given[1], keywords)
     like = keywords.pop("like", None)
     call, destination = Call(task, method, keywords), Destination.split(images.STAND_IN)
     options = _with_like(call, like)
@@ -36,7 +35,7 @@ def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str
     plan = make_plan(options, inputs, destination)
     (level,), layout = plan.levels, plan.outputs[0].layout
     if task == "indices":
-        level = replace(level, operation=call.plan([inputs[0].volume], options).operation)
+        level = with_indices(level, options, inputs[0].volume)
     if level.dzdy_axes:
         arrays = arrays[0], arrays[1].transpose(np.argsort(level.dzdy_axes))
     values, *indices = Job(level, options).run(arrays).results
@@ -44,15 +43,14 @@ def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str
     return Outcome([image, *indices], plan_warnings(plan))
 
 
-def _unpooled(indices: Any, y: Any, keywords: dict[str, Any]) -> Outcome:
-    original = keywords["shape"]
+def unpool(y: Any, indices: Any, original: Any, keywords: dict[str, Any]) -> Outcome:
     if not images.is_image(original):
         raise UsageError(
             "A shape does not say where an image lay. In its place, give the image that was pooled."
         )
     if not keywords.keys() & {"axes", "preset", "channel_axis"}:
         keywords["axes"] = images.describe(original).volume.axes
-    call = Call("unpool", "max", keywords | {"shape": original.shape})
+    call = Call("unpool", "max", keywords, tuple(map(int, original.shape)))
     (values,), warnings = run_on_arrays(call, [indices, images.scaled_voxels(y)])
     return Outcome([images.on_grid_of(original, values)], warnings)
 
@@ -73,7 +71,7 @@ def _opened(given: Any, destination: Destination, *, scaled: bool) -> tuple[np.n
 def _with_like(call: Call, like: Any) -> Options:
     """Of the options for files, an image takes only this one, which may be another image."""
     is_image = images.is_image(like)
-    options = call.parse(like="an image" if is_image else like)
+    options = parse_call(call, like="an image" if is_image else like)
     if like is None:
         return options
     if is_image:

@@ -42,6 +42,7 @@ class CascadeStep(Step):
         return tuple(results)
 
     def compute(self, inputs: Sequence[np.ndarray], out: np.ndarray, region: Region) -> None:
+        assert len(self.results) == 1, "several results need fill"
         self.fill(inputs, [out], region)
 
     def fill(self, inputs: Sequence[np.ndarray], outs: Sequence[np.ndarray], region: Region) -> None:

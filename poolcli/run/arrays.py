@@ -20,8 +20,9 @@ from poolcli.model.volume import Shape, Volume, whole
 from poolcli.model.window import input_region
 from poolcli.options import Options
 from poolcli.plan.plan import Input, Level
-from poolcli.run.calls import MOST_PREPARED, Call, Outcome, volume_of
+from poolcli.run.calls import MOST_PREPARED, Call, Outcome
 from poolcli.run.labels import with_values
+from poolcli.run.planning import Form, plan_call, settled, volume_of
 from poolcli.run.threads import choose_threads, run_together
 
 
@@ -107,11 +108,11 @@ def host_array(given: Any) -> tuple[np.ndarray, Volume]:
 def plan_job(call: Call, volumes: Sequence[Volume], x: np.ndarray | None = None) -> Job:
     """`x` is needed if the call finds labels."""
     options = with_values(call.options, Input(volumes[0]), x)
-    return Job(call.plan(volumes, options), options)
+    return Job(plan_call(call, volumes, options), options)
 
 
 @functools.lru_cache(MOST_PREPARED)
-def prepare(call: Call, *forms: tuple[Shape, np.dtype, Shape]) -> Job:
+def prepare(call: Call, *forms: Form) -> Job:
     """For arrays of these shapes, types and strides."""
     return plan_job(call, [volume_of(*form) for form in forms])
 
@@ -119,5 +120,7 @@ def prepare(call: Call, *forms: tuple[Shape, np.dtype, Shape]) -> Job:
 def run_on_arrays(call: Call, given: Sequence[Any], threads: int | None = None) -> Outcome:
     arrays = [*map(as_array, given)]
     forms = [(array.shape, array.dtype, array.strides) for array in arrays]
+    if call.task == "unpool":
+        call = settled(call, forms, lambda: arrays[0])
     job = plan_job(call, [volume_of(*forms[0])], arrays[0]) if call.finds_labels else prepare(call, *forms)
     return job.run(arrays, threads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ import numpy as np
 
 from poolcli.errors import UsageError
 from poolcli.kernels.cuda.gpu import Gpu, open_gpu
-from poolcli.kernels.cuda.libraries import Layout, library_of
+from poolcli.kernels.cuda.libraries import Layout, Library, library_of
 from poolcli.kernels.cuda.program import Buffer, View
 from poolcli.kernels.cuda.steps import ResidentRun
 from poolcli.kernels.tiling import dense_pitches
 from poolcli.model.operation import Operation, Unpooling
-from poolcli.run.calls import MOST_PREPARED, Call, Outcome, volume_of
+from poolcli.run.calls import MOST_PREPARED, Call, Outcome
+from poolcli.run.planning import plan_call, volume_of
 
 
 class _Prepared(NamedTuple):
@@ -23,9 +25,6 @@ class _Prepared(NamedTuple):
     results: Sequence[Layout]
     workspace: Layout | None
     warnings: tuple[str, ...]
-
-
-_prepared: dict[Hashable, _Prepared] = {}
 
 
 def run_on_device_arrays(call: Call, given: Sequence[Any]) -> Outcome:
@@ -37,17 +36,11 @@ def run_on_device_arrays(call: Call, given: Sequence[Any]) -> Outcome:
             "The array is on the GPU, but device='cpu'. Copy it to the host, or leave device out."
         )
     x, dzdy = given[0], given[-1]
-    library = library_of(type(x))
+    library, dzdy_library = library_of(type(x)), library_of(type(dzdy))
     form, x_address, stream = described = library.describe(x)
-    dzdy_form, dzdy_address, dzdy_stream = described if dzdy is x else library_of(type(dzdy)).describe(dzdy)
-    key = call, form, dzdy_form
-    if (prepared := _prepared.get(key)) is None:
-        layouts = [library_of(type(array)).layout(array) for array in given]
-        prepared = _prepare(call, layouts)
-        if len(_prepared) >= MOST_PREPARED:
-            _prepared.clear()
-        _prepared[key] = prepared
-    gpu, run, result_layouts, workspace_layout, warnings = prepared
+    dzdy_form, dzdy_address, dzdy_stream = described if dzdy is x else dzdy_library.describe(dzdy)
+    forms = ((library, form), (dzdy_library, dzdy_form))[: len(given)]
+    gpu, run, result_layouts, workspace_layout, warnings = _prepare(call, forms)
     results, addresses = zip(*[library.empty(layout, x, stream) for layout in result_layouts], strict=True)
     workspace, workspace_address = (
         library.empty(workspace_layout, x, stream) if workspace_layout else (None, 0)
@@ -64,12 +57,14 @@ def run_on_device_arrays(call: Call, given: Sequence[Any]) -> Outcome:
     return Outcome(results, warnings)
 
 
-def _prepare(call: Call, layouts: Sequence[Layout]) -> _Prepared:
+@functools.lru_cache(MOST_PREPARED)
+def _prepare(call: Call, forms: tuple[tuple[Library, Hashable], ...]) -> _Prepared:
+    layouts = [library.layout(form) for library, form in forms]
     ordinal = layouts[0].ordinal
     if layouts[-1].ordinal != ordinal:
         raise UsageError("The two arrays are on different GPUs. Move one of them.")
     gpu, volumes = open_gpu(ordinal), [volume_of(each.shape, each.dtype, each.pitches) for each in layouts]
-    level = call.plan(volumes)
+    level = plan_call(call, volumes)
     assert isinstance(level.operation, Operation | Unpooling)
     views = [View(level.input.to_storage(layout.pitches), Buffer(at)) for at, layout in enumerate(layouts)]
     if level.crop:

@@ -136,3 +136,16 @@ def test_what_cannot_be_planned_is_refused_at_once():
 def test_a_mask_is_refused_when_it_is_met():
     with pytest.raises(poolcli.DataError, match="mask"):
         poolcli.pool(da.ma.masked_greater(da.arange(8, chunks=4), 5), factor=2).compute()
+
+
+def test_lazy_indices_are_not_read_to_settle_their_axes():
+    lazy = unreadable((4, 2, 2), 2)
+    with pytest.raises(poolcli.DataError, match="kernel, factor or size"):
+        poolcli.unpool(lazy, lazy.astype(int), (4, 4, 4), axes="zyx")
+    assert poolcli.unpool(lazy, lazy.astype(int), (4, 4, 4), factor={"y": 2, "x": 2}).shape == (4, 4, 4)
+
+
+def test_the_bits_are_those_of_c_order_whatever_the_source():
+    x = np.asfortranarray(np.random.default_rng(0).random((6, 6, 6)))
+    lazy = poolcli.pool(da.from_array(x, chunks=4), "avg", factor=3)
+    np.testing.assert_array_equal(lazy, poolcli.pool(np.ascontiguousarray(x), "avg", factor=3))

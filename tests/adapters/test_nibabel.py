@@ -128,3 +128,19 @@ def test_bad_images_are_refused(corpus, tmp_path, image):
     path.write_bytes(image.to_bytes()[:-100])
     with pytest.raises(poolcli.InputError, match=r"short\.nii"):
         poolcli.pool(nibabel.load(path), factor=2)
+
+
+@pytest.mark.parametrize(("region", "corner"), [(None, [0.5, 0.5, 0.5]), ("x=2:", [2.5, 0.5, 0.5])])
+def test_an_image_without_a_position_keeps_the_one_that_nibabel_gave_it(region, corner):
+    x = nibabel.Nifti1Image.from_bytes(nibabel.Nifti1Image(np.ones((9, 9, 9), "f4"), None).to_bytes())
+    y = poolcli.pool(x, "avg", factor=2, region=region)
+    for each in (y, nibabel.Nifti1Image.from_bytes(y.to_bytes())):
+        np.testing.assert_allclose(apply_affine(each.affine, [0, 0, 0]), apply_affine(x.affine, corner))
+
+
+def test_an_image_that_was_pooled_slice_by_slice_is_unpooled_so():
+    voxels = np.random.default_rng(0).random((4, 4, 4), "f4")
+    x = nibabel.Nifti1Image(voxels, AFFINE)
+    y, indices = poolcli.pool(x, factor={"x": 2, "y": 2}, return_indices=True)
+    expected = voxels * (voxels == np.kron(y.dataobj, np.ones((2, 2, 1))))
+    np.testing.assert_array_equal(poolcli.unpool(y, indices, x).dataobj, expected)

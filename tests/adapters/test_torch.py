@@ -243,3 +243,33 @@ def test_errors_and_warnings_are_poolclis(torch):
         for _ in range(2):
             poolcli.pool(x, kernel=2, ignore=-1)
     assert [(each.category, each.filename) for each in caught] == [(poolcli.PoolWarning, __file__)] * 2
+
+
+@pytest.mark.parametrize("factor", [(1, 2, 2), {"y": 2, "x": 2}], ids=str)
+def test_unpool_and_its_gradient_where_the_depth_is_kept(torch, factor):
+    x, functional = torch.randn(2, 3, 4, 4, 4), torch.nn.functional
+
+    def ours(x):
+        return poolcli.unpool(*poolcli.pool(x, factor=factor, return_indices=True), x.shape)
+
+    def theirs(x):
+        return functional.max_unpool3d(*functional.max_pool3d(x, (1, 2, 2), return_indices=True), (1, 2, 2))
+
+    torch.testing.assert_close(with_gradient(ours, x), with_gradient(theirs, x))
+    with pytest.raises(poolcli.UsageError, match=r"the array's \.shape"):
+        poolcli.unpool(x, x.long(), x)
+
+
+@pytest.mark.parametrize("method", ["max", "avg"])
+def test_an_empty_batch_gives_an_empty_batch(torch, method):
+    x, theirs = torch.empty(0, 3, 7, 8), getattr(torch.nn.functional, f"{method}_pool2d")
+    ours = with_gradient(lambda x: poolcli.pool(x, method, **WINDOW), x)
+    torch.testing.assert_close(ours, with_gradient(lambda x: theirs(x, 3, 2, 1), x))
+    for shape in (x.shape, x.shape[2:]):
+        back = with_gradient(
+            lambda x, s=shape: poolcli.unpool(*poolcli.pool(x, factor=2, return_indices=True), s), x
+        )
+        torch.testing.assert_close(back, (x, x))
+    for shape in [(0, 8), (2, 3, 0, 8)]:
+        with pytest.raises(poolcli.DataError, match="cannot be pooled"):
+            poolcli.pool(torch.empty(shape), method, factor=2)

@@ -145,3 +145,52 @@ def test_a_dataset_is_refused_with_the_way_to_pool_it(x):
     with pytest.raises(poolcli.DataError, match=r"\.map\("):
         poolcli.pool(x.to_dataset(), factor=2)
     xr.testing.assert_equal(x.to_dataset().map(poolcli.pool, factor=2).signal, poolcli.pool(x, factor=2))
+
+
+@pytest.mark.parametrize("chunks", [None, 2], ids=["eager", "lazy"])
+def test_unpool_follows_a_transposition(x, chunks):
+    window = {"factor": {"time": 2, "x": 2}}
+    y, indices = poolcli.pool(x.chunk(chunks) if chunks else x, return_indices=True, **window)
+    peaks = x.coarsen(window["factor"]).max().values.repeat(2, 0).repeat(2, 3)
+    expected = x.where(x == peaks, 0)
+    for given in [(y.T, indices.T, x), (y.T, indices, x.T)]:
+        xr.testing.assert_equal(poolcli.unpool(*given), expected.T)
+    xr.testing.assert_equal(poolcli.unpool(y, indices.T, x, **window), expected)
+    xr.testing.assert_equal(poolcli.unpool(y.T, indices.T.drop_attrs(), x, **window), expected.T)
+    np.testing.assert_array_equal(poolcli.unpool(y.T, indices.T, x.sizes), expected.T)
+    with pytest.raises(poolcli.DataError, match="its sizes"):
+        poolcli.unpool(y.T, indices.T, x.shape)
+    with pytest.raises(poolcli.DataError, match="renamed"):
+        poolcli.unpool(y.rename(x="u"), indices.rename(x="u"), x.shape)
+
+
+@pytest.mark.parametrize("chunks", [None, 2], ids=["eager", "lazy"])
+@pytest.mark.parametrize(
+    ("name", "units", "old", "new"),
+    [
+        ("nav_lon", "", [170, 174, 179, -177], [172, -179]),
+        ("lon", "", [-170, -174, -179, 177], [-172, 179]),
+        ("xc", "degrees_east", [350, 354, 359, 3], [352, 1]),
+        ("distance", "", [170, 174, 179, -177], [172, 1]),
+    ],
+)
+def test_longitudes_beside_the_index_move_the_short_way_round(name, units, old, new, chunks):
+    x = xr.DataArray(np.ones((2, 4), "f4"), {name: (("y", "x"), [old, old], {"units": units})}, ("y", "x"))
+    x[name] = x[name].astype(float)
+    assert poolcli.pool(x.chunk(chunks) if chunks else x, factor=2)[name].values.tolist() == [new]
+
+
+def test_no_id_is_made_up():
+    ids = {"id": [1, 1, 1, 7, 7, 7], "pair": [1, 1, 9, 9, 4, 4], "column": [0, 2, 4, 6, 8, 10]}
+    x = xr.DataArray(np.ones(6, "f4"), {name: ("x", each) for name, each in ids.items()}, "x")
+    with pytest.warns(poolcli.PoolWarning, match=": id"):
+        y = poolcli.pool(x, factor=2)
+    assert {name: y[name].values.tolist() for name in y.coords} == {"pair": [1, 9, 4], "column": [1, 5, 9]}
+    with pytest.warns(poolcli.PoolWarning, match=": x"):
+        assert not poolcli.pool(xr.DataArray(x.values, {"x": ids["id"]}), factor=2).coords
+
+
+def test_a_layer_pools_time_if_that_is_in_its_place():
+    x = xr.DataArray(np.arange(24, dtype="f4").reshape(2, 4, 3), dims=("batch", "time", "channel"))
+    for each in (x, x.assign_coords(time=np.arange(4).astype("M8[s]"), channel=list("rgb"))):
+        np.testing.assert_array_equal(compat.AvgPool1d(2)(each), (x.values[:, 1:] + x.values[:, :-1]) / 2)

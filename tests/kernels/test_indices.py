@@ -1,5 +1,7 @@
 """Winners' indices, the gradient from them and unpooling, against the oracle and PyTorch."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -27,9 +29,7 @@ GRIDS = [
 
 
 def from_indices(indices, dzdy, shape, method, **options):
-    return run_on_arrays(
-        Call("saved backward", method, {**options, "shape": shape}), [indices, dzdy]
-    ).results[0]
+    return run_on_arrays(Call("saved backward", method, options, shape), [indices, dzdy]).results[0]
 
 
 def unpooled(y, indices, shape, pooled):
@@ -42,9 +42,11 @@ def unpooled(y, indices, shape, pooled):
     return x
 
 
-def in_blocks(task, arrays, method, options, most):
+def in_blocks(task, arrays, method, options, most, shape=None):
     """A task's results, computed in guarded blocks no longer than `most` a side."""
-    job = prepare(Call(task, method, options), *[(each.shape, each.dtype, each.strides) for each in arrays])
+    job = prepare(
+        Call(task, method, options, shape), *[(each.shape, each.dtype, each.strides) for each in arrays]
+    )
     step, results = job.step, [np.empty(job.step.shape, dtype) for dtype in job.types]
     divisible = len(step.shape) - step.whole_axes
     for region in tiles(whole(step.shape), (most,) * divisible + step.shape[divisible:]):
@@ -73,13 +75,14 @@ def check_indices(case, method, rule, block=None, device=None):
     dzdy = voxels(y.shape, "f8", 1, "tame")
     dzdx = from_indices(indices, dzdy, x.shape, method, **options)
     np.testing.assert_allclose(dzdx, oracle.backward(x, dzdy, case.windows, method, **rule), atol=1e-10)
-    restored = poolcli.unpool(dzdy, indices, x.shape, axes=options["axes"])
+    axes = {"axes": options["axes"], "kernel": 1}
+    restored = poolcli.unpool(dzdy, indices, x.shape, **axes)
     assert_same_bits(restored, unpooled(dzdy, indices, x.shape, pooled))
     if block:
         results = [
             *in_blocks("indices", [x], method, options, block),
-            *in_blocks("saved backward", [indices, dzdy], method, options | {"shape": x.shape}, block),
-            *in_blocks("unpool", [indices, dzdy], method, {"axes": options["axes"], "shape": x.shape}, block),
+            *in_blocks("saved backward", [indices, dzdy], method, options, block, x.shape),
+            *in_blocks("unpool", [indices, dzdy], method, axes, block, x.shape),
         ]
         for result, expected in zip(results, (y, indices, dzdx, restored), strict=True):
             assert_same_bits(result, expected)
@@ -172,6 +175,59 @@ def test_the_options_of_the_pooling_tell_unpool_its_axes():
         )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "pooled"),
+    [
+        ({"factor": {"y": 2, "x": 2}}, [1, 2]),
+        ({"factor": {"z": 2, "y": 2}}, [0, 1]),
+        ({"factor": {"y": 2}}, [1]),
+        ({"factor": (1, 2, 2)}, [0, 1, 2]),
+        ({"factor": (2, 2, 1)}, [0, 1, 2]),
+        ({"factor": {"t": 2, "x": 2}, "axes": "tyx"}, [0, 2]),
+    ],
+    ids=str,
+)
+def test_the_indices_show_whether_an_axis_that_kept_its_length_was_pooled(options, pooled):
+    x, options = np.random.default_rng(0).random((4, 4, 4), "f4"), {"axes": "zyx"} | options
+    y, indices = poolcli.pool(x, return_indices=True, **options)
+    assert_same_bits(
+        poolcli.unpool(y, indices, x.shape, axes=options["axes"]), unpooled(y, indices, x.shape, pooled)
+    )
+
+
+@pytest.mark.slow
+def test_indices_that_fit_two_sets_of_axes_need_the_window():
+    x = np.float32([[5, 1, 6, 2], [4, 0, 3, 1]])
+    for window in ({"factor": {"x": 2}}, {"kernel": (3, 2), "stride": (1, 2), "padding": (1, 0)}):
+        y, indices = poolcli.pool(x, return_indices=True, **window)
+        assert indices.tolist() == [[0, 2], [0, 2]]
+        with pytest.raises(poolcli.DataError, match=r"along y.*kernel=1 if all of yx"):
+            poolcli.unpool(y, indices, x.shape, axes="yx")
+        second_row = [4, 0, 3, 0] if "factor" in window else [0] * 4
+        assert poolcli.unpool(y, indices, x.shape, **window).tolist() == [[5, 0, 6, 0], second_row]
+
+
+@pytest.mark.slow
+def test_unpool_is_right_or_refuses_whichever_axes_were_pooled():
+    random, answered = np.random.default_rng(0), 0
+    for _ in range(200):
+        x = random.integers(0, random.integers(1, 9), random.integers(2, 5, 3)).astype("f4")
+        pooled = sorted(random.permutation(3)[: random.integers(1, 4)].tolist())
+        steps = {axis: (int(random.integers(1, 6)), int(random.integers(1, 3))) for axis in pooled}
+        windows = [
+            oracle.sliding(length, size, stride, padding=((size - 1) // 2, size // 2))
+            for axis, length in enumerate(x.shape)
+            for size, stride in [steps.get(axis, (1, 1))]
+        ]
+        indices = oracle.winners(x, windows, "max", pooled)
+        y = random.random(indices.shape, "f4")
+        with contextlib.suppress(poolcli.DataError):
+            assert_same_bits(poolcli.unpool(y, indices, x.shape), unpooled(y, indices, x.shape, pooled))
+            answered += 1
+    assert answered > 100  # So few voxels, with so many ties, often leave doubt.
+
+
 @pytest.mark.parametrize("index", [6, -2, 2**63 - 1, -(2**63)])
 def test_an_index_outside_the_pooled_axes_is_refused(index):
     y, indices = np.ones((2, 2), "f4"), np.int64([[0, index], [1, 4]])
@@ -190,6 +246,7 @@ def test_an_index_outside_the_pooled_axes_is_refused(index):
         ({"shape": (1, 2, 6)}, "more axes than y"),
         ({"shape": (2, 0)}, "shape"),
         ({"dtype": "float64"}, "no keyword dtype"),
+        ({"kernel_size": 2}, "Did you mean kernel"),
     ],
 )
 def test_unpool_refuses_what_does_not_match(arguments, named):

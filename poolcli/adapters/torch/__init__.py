@@ -14,6 +14,7 @@ from poolcli.adapters.torch.computing import compute
 from poolcli.adapters.torch.keywords import as_text
 from poolcli.adapters.torch.shapes import fake
 from poolcli.errors import DataError
+from poolcli.model.arguments import parse_shape
 from poolcli.run.arrays import as_array
 from poolcli.run.calls import Outcome, Task
 
@@ -25,6 +26,7 @@ _NAMES: dict[Task, str] = {
     "saved backward": "backward_from_indices",
     "unpool": "unpool",
 }
+_LENGTHS = (int, torch.SymInt)
 _ARGUMENTS = "(Tensor first, Tensor? second, SymInt[] shape, str? method, str keywords)"
 
 
@@ -59,11 +61,17 @@ def _as_tensor(given: Any) -> Any:
 def run(task: Task, given: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
     """torch.compile traces this. The operator issues the warnings, so that compiled code does too."""
     first, second = _as_tensor(given[0]), _as_tensor(given[1]) if len(given) > 1 else None
-    method, shape = method if method is None else str(method).lower(), []
-    if task == "unpool" and type(keywords["shape"]) is torch.Size:  # Its lengths may be symbolic.
-        shape = [*keywords.pop("shape")]
+    method = method if method is None else str(method).lower()
     trains = first.requires_grad and torch.is_grad_enabled()
     saves_indices = task == "pool" and trains and method in ("max", "min")
     operator = getattr(torch.ops.poolcli, _NAMES["indices" if saves_indices else task]).default
-    results = operator(first, second, shape, method, as_text(keywords))
+    results = operator(first, second, [], method, as_text(keywords))
     return Outcome(results[:1] if saves_indices else results if task == "indices" else [results], ())
+
+
+def unpool(y: Any, indices: Any, shape: Any, keywords: dict[str, Any]) -> Outcome:
+    # Lengths may be symbolic while torch.compile traces this, so the operator checks plain ones.
+    if not (isinstance(shape, (tuple, list)) and shape and all(type(each) in _LENGTHS for each in shape)):
+        shape = parse_shape(shape, "shape")
+    operator = torch.ops.poolcli.unpool.default
+    return Outcome([operator(_as_tensor(indices), _as_tensor(y), [*shape], "max", as_text(keywords))], ())

@@ -6,18 +6,22 @@ from typing import Any
 
 import torch
 
-from poolcli.adapters.torch.keywords import request
-from poolcli.adapters.torch.shapes import numpy_type, strides_like
+from poolcli.adapters.torch.keywords import is_empty_batch, request
+from poolcli.adapters.torch.shapes import fake, forms_of, numpy_type, strides_like
 from poolcli.errors import DataError
 from poolcli.model.volume import Shape
 from poolcli.run.arrays import run_on_arrays
-from poolcli.run.calls import Task, in_keywords, warn
+from poolcli.run.calls import Task
+from poolcli.run.messages import in_keywords, warn
+from poolcli.run.planning import settled
 
 _DROPPED_BITS = 2**41 - 1
-"""Without them a float64 has 12 digits, which float32 holds wherever bfloat16's 8 are not all 0."""
+"""The low bits of a float64 that `_rounded` folds into one. The 12 that stay fit a float32, and exceed bfloat16's 8."""
 
 
 def compute(task: Task, first: Any, second: Any, shape: Shape, method: str | None, text: str) -> Any:
+    if is_empty_batch(first.shape):
+        return fake(task, first, second, shape, method, text)
     tensors = [first] if second is None else [first, second]
     with in_keywords():
         call, to_bfloat16, must_fit = request(task, tensors, shape, method, text)
@@ -25,6 +29,8 @@ def compute(task: Task, first: Any, second: Any, shape: Shape, method: str | Non
         if any(each.is_cuda for each in tensors):
             from poolcli.run.device_arrays import run_on_device_arrays
 
+            if task == "unpool":
+                call = settled(call, forms_of(tensors), lambda: first.cpu().numpy())
             (values, *indices), warnings = run_on_device_arrays(call, arrays)
         else:
             results, warnings = run_on_arrays(call, arrays, torch.get_num_threads())

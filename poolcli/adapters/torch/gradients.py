@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from poolcli.adapters.torch.keywords import as_text, from_text, request
-from poolcli.adapters.torch.shapes import example, plan
+from poolcli.adapters.torch.shapes import plan
 from poolcli.errors import DataError
 from poolcli.options import methods_of
 from poolcli.run.calls import MOST_PREPARED, Task
@@ -68,12 +68,10 @@ def _for_gradient(text: str) -> str:
 
 def _of_unpooling(upstream: Any, indices: Any, shape: Sequence[Any], text: str) -> Any:
     """Of values with the same index, only the one that was kept has a gradient."""
-    places = torch.arange(indices.numel(), device=indices.device).view(indices.shape)
-    pooled = plan(
-        request("unpool", [indices, places], example(shape), "max", text).call, [indices, places]
-    ).pooled
-    kept = _gathered(_operators.unpool(indices, places, shape, "max", text), indices, pooled)
-    return _gathered(upstream, indices.where(kept == places, -1), pooled)
+    places = torch.arange(1, indices.numel() + 1, device=indices.device).view(indices.shape)
+    kept = _operators.unpool(indices, places, shape, "max", text)  # 0 where no value went
+    gradient = upstream.new_zeros(indices.numel() + 1).scatter(0, kept.flatten(), upstream.flatten())
+    return gradient[1:].view(indices.shape)
 
 
 def _gathered(values: Any, indices: Any, pooled: tuple[int, ...]) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from poolcli.model.arguments import parse_shape
 from poolcli.model.volume import Shape
 from poolcli.options import Options
 from poolcli.run.calls import MOST_PREPARED, Call, Task
@@ -61,10 +62,21 @@ def from_text(text: str) -> dict[str, Any]:
     return restored(ast.literal_eval(text))
 
 
+def is_empty_batch(shape: Sequence[Any]) -> bool:
+    return len(shape) > 1 and isinstance(shape[0], int) and shape[0] == 0
+
+
+def with_a_sample(shape: Sequence[int]) -> Shape:
+    """No empty array has a plan, so an empty batch is planned as a batch of one."""
+    return (1, *shape[1:]) if is_empty_batch(shape) else tuple(shape)
+
+
 def request(
     task: Task, tensors: Sequence[Any], shape: Sequence[int], method: str | None, text: str
 ) -> Request:
     types, device = tuple(each.dtype for each in tensors), os.environ.get("POOLCLI_DEVICE")
+    if len(shape) == tensors[0].ndim and is_empty_batch(tensors[0].shape):
+        shape = with_a_sample(shape)
     return _request(task, types, tensors[0].ndim, tuple(shape), method, text, device)
 
 
@@ -78,11 +90,11 @@ def _request(
     text: str,
     device: str | None,
 ) -> Request:
-    keywords = from_text(text) | ({"shape": shape} if shape else {})
+    keywords, lengths = from_text(text), parse_shape(shape, "shape") if shape else None
     to_bfloat16 = must_fit = keywords.get("dtype") == "bfloat16"
     if to_bfloat16:
         keywords["dtype"] = "float64"
-    options = Call(task, method, keywords).options
+    options = Call(task, method, keywords, lengths).options
     assert options.method
     if types[-1] == torch.bfloat16 and options.dtype is None and task != "fractions":
         is_gradient = options.command == "backward"
@@ -93,7 +105,7 @@ def _request(
         keywords["ignore"] = torch.tensor(float(options.ignore), dtype=torch.bfloat16).item()
     if ndim >= 4 and not (options.axes or options.preset) and options.channel_axis is None:
         keywords["axes"] = _letters(ndim, options)
-    return Request(Call(task, method, keywords), to_bfloat16, must_fit)
+    return Request(Call(task, method, keywords, lengths), to_bfloat16, must_fit)
 
 
 def _letters(ndim: int, options: Options) -> str:

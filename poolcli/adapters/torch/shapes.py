@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from poolcli.adapters.torch.keywords import request
+from poolcli.adapters.torch.keywords import is_empty_batch, request, with_a_sample
 from poolcli.errors import DataError
 from poolcli.model.volume import Shape
 from poolcli.model.window import Sliding
 from poolcli.options import Options
 from poolcli.plan.plan import Level
 from poolcli.plan.windows import counted
-from poolcli.run.calls import Call, Task, in_keywords, volume_of
+from poolcli.run.calls import Call, Task
+from poolcli.run.messages import in_keywords
+from poolcli.run.planning import Form, candidates_of, plan_call, volume_of
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ANY_LENGTH = 2**20
@@ -50,9 +52,23 @@ def example(lengths: Sequence[Any]) -> Shape:
     return tuple(each if isinstance(each, int) else each.node.hint or _ANY_LENGTH for each in lengths)
 
 
+def forms_of(tensors: Sequence[Any]) -> list[Form]:
+    shapes = [example(each.shape) for each in tensors]
+    if all(map(is_empty_batch, shapes)):
+        shapes = [*map(with_a_sample, shapes)]
+    return [
+        (shape, numpy_type(each.dtype), example(each.stride()))
+        for shape, each in zip(shapes, tensors, strict=True)
+    ]
+
+
 def plan(call: Call, tensors: Sequence[Any]) -> Level:
-    forms = [(example(each.shape), numpy_type(each.dtype), example(each.stride())) for each in tensors]
-    return call.plan([volume_of(*form) for form in forms])
+    forms = forms_of(tensors)
+    if (
+        call.task == "unpool"
+    ):  # There are no indices to settle a doubt, but the result's shape is the same anyway.
+        call = call.over(candidates_of(call, *forms).axes)
+    return plan_call(call, [volume_of(*form) for form in forms])
 
 
 def fake(task: Task, first: Any, second: Any, shape: Sequence[Any], method: str | None, text: str) -> Any:
@@ -62,7 +78,9 @@ def fake(task: Task, first: Any, second: Any, shape: Sequence[Any], method: str 
         level = plan(
             Call(task, method, {**call.keywords, "values": 1}) if call.finds_labels else call, tensors
         )
-    lengths = [*level.output.shape]
+    lengths, is_empty = [*level.output.shape], is_empty_batch(first.shape)
+    if is_empty and (0 in level.pooled or call.finds_labels):
+        raise DataError(f"The tensor cannot be pooled: its shape {tuple(first.shape)} has no voxels.")
     if shape and len(shape) == first.ndim:
         lengths = [*shape]
     elif task == "backward":
@@ -74,6 +92,8 @@ def fake(task: Task, first: Any, second: Any, shape: Sequence[Any], method: str 
         lengths[: first.ndim] = [
             _pooled_length(level, call.options, *each) for each in enumerate(first.shape)
         ]
+    if is_empty:
+        lengths[0] = 0
     if call.finds_labels:
         lengths[-1] = torch.library.get_ctx().new_dynamic_size(min=1)
     dtype = torch.bfloat16 if to_bfloat16 else getattr(torch, level.output.dtype.name)

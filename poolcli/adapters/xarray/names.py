@@ -6,16 +6,11 @@ import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from poolcli.errors import DataError
 from poolcli.formats.attributes import axis_letters
 from poolcli.model.arguments import parse_letters
 from poolcli.model.volume import SPATIAL
 from poolcli.options import flag_of
-
-POOLED_DIMS = "pooled_dims"
-"""The attribute of indices that says over which dimensions they count."""
 
 _CHOOSING = ("kernel", "factor", "size", "voxel_size", "stride")
 _PER_AXIS = (*_CHOOSING, "dilation", "padding", "pad", "spacing", "region")
@@ -26,22 +21,13 @@ _NOT_SPACE = re.compile(
 )
 
 
-def in_letters(
-    array: Any, keywords: Mapping[str, Any], of_indices: Mapping[str, Any]
-) -> tuple[str, dict[str, Any]]:
+def in_letters(array: Any, keywords: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """A letter for each dimension, or none if they have no names; and the keywords with letters for names."""
     dims, keywords = array.dims, dict(keywords)
     stated = keywords.get("axes")
     letters = parse_letters(stated, "--axes") if stated else _usual_letters(array)
     if stated and len(letters) != len(dims):
         raise DataError(f"--axes {letters} does not fit the dimensions {dims}. Give one letter for each.")
-    if isinstance(shape := keywords.get("shape"), Mapping):
-        keywords["shape"] = [shape.get(dim, length) for dim, length in array.sizes.items()]
-    counted = [dim in np.atleast_1d(of_indices.get(POOLED_DIMS, [])).tolist() for dim in dims]
-    if not stated and 0 < sum(counted) <= len(SPATIAL):
-        free = iter(SPATIAL)
-        return "".join(next(free) if is_counted else "n" for is_counted in counted), keywords
-
     named = {
         name: {_axis(key, dims, letters, name): value for key, value in items}
         for name in _PER_AXIS

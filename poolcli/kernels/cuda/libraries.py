@@ -33,13 +33,11 @@ class Library(ABC):
     frees_in_stream_order: bool = True
     """Memory may be dropped while queued kernels still use it."""
 
+    def layout(self, form: Any) -> Layout:
+        """From the first of what `describe` gives."""
+        return form
+
     def describe(self, array: Any) -> Described:
-        return self._read_interface(array)
-
-    def layout(self, array: Any) -> Layout:
-        return self._read_interface(array)[0]
-
-    def _read_interface(self, array: Any) -> tuple[Layout, int, int]:
         if (interface := getattr(array, "__cuda_array_interface__", None)) is None:
             raise _on_the_host()
         shape, dtype, address = (
@@ -100,11 +98,12 @@ class _Torch(Library):
         form = ordinal, array.shape, array.stride(), array.dtype
         return form, array.data_ptr(), self._current_stream(ordinal) or _DEFAULT_STREAM
 
-    def layout(self, array: Any) -> Layout:
-        name = str(array.dtype).removeprefix("torch.")
+    def layout(self, form: Any) -> Layout:
+        ordinal, shape, pitches, dtype = form
+        name = str(dtype).removeprefix("torch.")
         if not hasattr(np, name):
             raise DataError(f"The array cannot be pooled: its type is {name}. Convert it to float32 first.")
-        return Layout(tuple(array.shape), array.stride(), np.dtype(name), array.get_device())
+        return Layout(tuple(shape), pitches, np.dtype(name), ordinal)
 
     def empty(self, layout: Layout, like: Any, stream: int) -> tuple[Any, int]:
         try:

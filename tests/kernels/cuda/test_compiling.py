@@ -19,6 +19,7 @@ from poolcli.model.volume import Scaling, Volume, whole
 from poolcli.plan.gradient import plan_gradient
 from poolcli.plan.levels import plan_pooling
 from poolcli.run.calls import Call
+from poolcli.run.planning import plan_call
 from tests.planning import parsed
 
 HOPPER = (9, 0)
@@ -111,9 +112,9 @@ def test_kernels_compile(method, stored, options):
     ],
 )
 def test_indices_and_their_gradient_compile(method, stored, shape, options):
-    forward = Call("indices", method, options).plan([Volume.plain(shape, np.dtype(stored))])
+    forward = plan_call(Call("indices", method, options), [Volume.plain(shape, np.dtype(stored))])
     saved = [Volume.plain(forward.output.shape, np.dtype(each)) for each in ("i8", "f4")]
-    for level in (forward, Call("saved backward", method, options | {"shape": shape}).plan(saved)):
+    for level in (forward, plan_call(Call("saved backward", method, options, shape), saved)):
         for launch in dense_program(Recipe(level.operation), whole(level.operation.shape)).launches:
             assert "ld.local" not in checked_ptx(launch)
 
@@ -121,7 +122,7 @@ def test_indices_and_their_gradient_compile(method, stored, shape, options):
 @pytest.mark.parametrize(("stored", "pitches"), [("f4", (4, 1)), ("c16", (1, 4))])
 def test_unpooling_compiles(stored, pitches):
     volumes = [Volume.strided((4, 4), np.dtype(each), pitches) for each in ("i8", stored)]
-    operation = Call("unpool", "max", {"shape": (8, 8)}).plan(volumes).operation
+    operation = plan_call(Call("unpool", "max", {}, (8, 8)), volumes).operation
     for launch in unpooling_program(operation, View((4, 1)), View((4, 1))).launches:
         checked_ptx(launch)
 

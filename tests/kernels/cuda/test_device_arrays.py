@@ -52,8 +52,9 @@ class MirroredLibrary(libraries.Library):
 
 @pytest.fixture
 def mirrored(monkeypatch):
-    monkeypatch.setattr(device_arrays, "library_of", lambda kind: MirroredLibrary())
-    monkeypatch.setattr(device_arrays, "_prepared", {})
+    library = MirroredLibrary()
+    monkeypatch.setattr(device_arrays, "library_of", lambda kind: library)
+    device_arrays._prepare.cache_clear()
 
 
 def check(x, on_device, upload, download):
@@ -113,7 +114,7 @@ def test_a_repeated_call_is_planned_once_and_never_mistaken_for_another(mirrored
     x, kernel = np.arange(6, dtype="f4"), [2]
     assert poolcli.pool(Mirrored(x), factor=kernel).get().tolist() == [1, 3, 5]
     assert poolcli.pool(Mirrored(-x), factor=kernel).get().tolist() == [0, -2, -4]
-    assert len(device_arrays._prepared) == 1
+    assert device_arrays._prepare.cache_info().misses == 1
     assert poolcli.pool(Mirrored(x), kernel=kernel).get().tolist() == [1, 2, 3, 4, 5]
     with pytest.raises(poolcli.UsageError, match="whole numbers"):
         poolcli.pool(Mirrored(x), kernel=[2.0])

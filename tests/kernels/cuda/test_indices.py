@@ -54,7 +54,7 @@ def test_indices_on_the_gpu_on_any_grid(name, options):
     assert_same_bits(y.get(), expected[0])
     assert_same_bits(indices.get(), expected[1])
     dzdy, options = voxels(expected[0].shape, "f4", 1, "tame"), options | {"dtype": None}
-    call = Call("saved backward", "max", options | {"shape": view(x).shape})
+    call = Call("saved backward", "max", options, view(x).shape)
     (dzdx,) = run_on_device_arrays(call, [indices, Mirrored(dzdy)]).results
     assert_same_bits(dzdx.get(), poolcli.pool_backward(view(x), dzdy, "max", device="cpu", **options))
 
@@ -66,7 +66,7 @@ def test_of_equal_indices_the_last_counts(view, dtype, axes):
     y = voxels((3, 4, 7), "f4", 0, "tame").astype(dtype)
     indices = np.random.default_rng(0).integers(-1, 3 ** len(pooled), y.shape, "i4")
     shape = tuple(3 if axis in pooled else length for axis, length in enumerate(view(y).shape))
-    result = poolcli.unpool(Mirrored(view(y).copy()), Mirrored(indices, view), shape, axes=axes)
+    result = poolcli.unpool(Mirrored(view(y).copy()), Mirrored(indices, view), shape, axes=axes, kernel=1)
     assert_same_bits(result.get(), unpooled(view(y), view(indices), shape, pooled))
 
 
