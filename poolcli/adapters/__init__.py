@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from poolcli.errors import DataError
 from poolcli.model.arguments import parse_shape
 from poolcli.run.arrays import is_on_gpu, run_on_arrays
@@ -22,6 +24,8 @@ def _is_a(given: Any, module: str, name: str) -> bool:
 
 def run(task: Task, arrays: Sequence[Any], method: str | None, keywords: dict[str, Any]) -> Outcome:
     """torch.compile traces this as far as a tensor's operator, so all before that is plain Python."""
+    if type(arrays[0]) is type(arrays[-1]) is np.ndarray:  # On a small patch, the checks below would show.
+        return run_on_arrays(Call(task, method, keywords), arrays)
     if (adapter := _adapter_of(arrays[0])) is not None:
         return adapter.run(task, arrays, method, keywords)
     return _run_plain(Call(task, method, keywords), arrays)
