@@ -232,7 +232,9 @@ def _all_dropped(images: Sequence[Plan]) -> list[str]:
 def _metadata_dropped(plan: Plan) -> list[str]:
     """What the input has, less what is still true after pooling and is held by the output."""
     level = plan.levels[0]
-    kept = set(level.output.metadata)
+    kept, geometry = set(level.output.metadata), level.output.geometry
+    if geometry.oriented or any(each.origin is not None for each in geometry.placements):
+        kept.add(Fact.POSITION)  # It may have moved to zero.
     if plan.outputs:
         by_name = {Fact.LABELS} if registry.is_named_as_labels(plan.outputs[0].path) else set()
         kept &= plan.outputs[0].layout.kept | by_name

@@ -446,3 +446,14 @@ def test_like_says_what_is_wrong_with_its_file():
             file.create_dataset(name, data=VALUES).attrs["element_size_um"] = [2000, 2000, 2000]
     assert "--like two.h5:/a" in refusal("avg", "--like", "two.h5", "in.nii", "out.nii")
     invoke("avg", "--like", "two.h5:/a", "in.nii", "out.nii")
+
+
+def test_a_position_that_moves_to_zero_is_not_lost(tmp_path):
+    affine = np.eye(4)
+    affine[:3, 3] = -0.5
+    nibabel.save(nibabel.Nifti1Image(np.ones((4, 4, 4), "f4"), affine), tmp_path / "in.nii")
+    made = poolcli.pool_file(tmp_path / "in.nii", tmp_path / "out.nii", "avg", factor=2)
+    assert (made["metadata_dropped"], nibabel.load(tmp_path / "out.nii").affine[:3, 3].tolist()) == (
+        [],
+        [0, 0, 0],
+    )
