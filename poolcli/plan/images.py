@@ -54,7 +54,7 @@ def plan_images(
         if labels:
             own = groups.get(folder, Group({}, {}))
             groups[folder] = own._replace(attributes=own.attributes | {"labels": list(labels)})
-        else:
+        elif folder in groups:
             groups = {name: each for name, each in groups.items() if not f"{name}/".startswith(f"{folder}/")}
         plans += [plan, *labels.values()]
     if not all(_is_verbatim(plan) for plan in plans if not plan.place.label):

@@ -95,7 +95,7 @@ class OpenImages(contextlib.ExitStack):
         if contents.is_collection and options.labels:
             raise UsageError(
                 f"--labels is for one image, and {given.spelled} holds {len(contents.images)}. "
-                f"Name one, as with --dataset {contents.images[0].name}; --in-place keeps it where it is."
+                f"With --in-place or without, name one, as with --dataset {contents.images[0].name}."
             )
         if options.in_place and not contents.images[0].levels:
             raise InputError(

@@ -8,10 +8,10 @@ import os
 import posixpath
 import re
 import urllib.parse
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from poolcli.errors import RemoteError, UsageError
 from poolcli.storage.server import AT_ONCE, Refused, Server
@@ -22,6 +22,7 @@ PENDING = "new"
 """The folder among a run's own files, here or on a disk, for what waits for the commit."""
 
 Parts = tuple[str, ...]
+T = TypeVar("T")
 
 
 class _Seen(enum.Enum):
@@ -47,6 +48,7 @@ class _Known:
     start: Parts
     reads: dict[str, Any] = field(default_factory=dict)
     listings: dict[Parts, Tree] = field(default_factory=dict)
+    results: dict[object, Any] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Known, (self.start,)
@@ -138,6 +140,12 @@ class Url:
 
     def afresh(self) -> Url:
         return replace(self, _known=_Known(self._known.start))
+
+    def once(self, function: Callable[[Url], T]) -> T:
+        """The function's result for it, which is kept for as long as what was read."""
+        if (function, self.parts) not in self._known.results:
+            self._known.results[function, self.parts] = function(self)
+        return self._known.results[function, self.parts]
 
     @property
     def key(self) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import yaozarrs
 
+from poolcli.formats.zarr import store as zarr_store
 from tests.command import invoke, report
 from tests.readers import snapshot
 from tests.stores import (
@@ -125,3 +126,19 @@ def test_fractions_and_labels_need_one_answer_for_a_whole_plate(tmp_path):
         "--dataset A/1/0"
         in invoke("pyramid", "--labels", "a=cells.npy", "in.zarr", "out.zarr", status=2).stderr
     )
+
+
+@pytest.mark.parametrize("target", [["out.zarr"], ["--in-place"]], ids=str)
+def test_a_plates_metadata_is_not_read_for_each_image(tmp_path, monkeypatch, target):
+    read, read_file, counts = [], zarr_store.read_file, []
+    monkeypatch.setattr(zarr_store, "read_file", lambda path: read.append(path.resolve()) or read_file(path))
+    for name, more in (("few", ""), ("many", "234")):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        write_plate(plate := tmp_path / name / "in.zarr")
+        for field in more:
+            shutil.copytree(plate / "A/1/0", plate / "A/1" / field)
+        made = report("pyramid", "--levels", 2, "in.zarr", *target)
+        assert len(made["images"]) == 6 + 2 * len(more)
+        counts.append(read.count(plate.resolve() / "zarr.json"))
+    assert 0 < counts[0] == counts[1]

@@ -18,12 +18,13 @@ from poolcli.formats.zarr.store import (
     Node,
     array_files,
     as_object,
-    groups_above,
     member_names,
     read_node,
+    ways_up,
     write_json,
 )
 from poolcli.storage.amendment import Add, Change, Remove, Rewrite
+from poolcli.storage.remote import AnyPath
 
 Placed = Sequence[tuple[Place, Layout]]
 """Each image's place, and the layout of its last level. A label image comes after its image."""
@@ -132,7 +133,9 @@ class _Steps:
         self._withdrawn: dict[Path, Json | None] = {}
         """By a group's file: its consolidated metadata, which is withdrawn until the last steps."""
         self._added: list[Path] = []
-        self._removed: list[Path] = []
+        self._removed: set[Path] = set()
+        self._searched: set[AnyPath] = set()
+        """The folders in which consolidated metadata has been looked for."""
 
     def _staged(self, path: Path) -> Path:
         return self._pending / path.relative_to(self._store)
@@ -159,9 +162,12 @@ class _Steps:
 
     def _withdraw_consolidated(self, changed: Node) -> None:
         """A reader that finds none reads each array's own metadata."""
-        for group in (changed, *groups_above(changed.path)):
+        above = (folder for way in ways_up(changed.path) for folder in way)
+        folders = [each for each in dict.fromkeys((changed.path, *above)) if each not in self._searched]
+        self._searched.update(folders)
+        for group in filter(None, map(read_node, folders)):
             file = Path(group.path, "zarr.json" if group.zarr_format == 3 else ".zmetadata")
-            if file in self._withdrawn or not file.is_file():
+            if not file.is_file():
                 continue
             document = self._document(file)
             self._withdrawn[file] = document.get(_CONSOLIDATED) if group.zarr_format == 3 else document
@@ -215,7 +221,7 @@ class _Steps:
             datasets.append(dataset | {"path": path.relative_to(image.path).as_posix()})
         self._set(image, "multiscales", [multiscale | {"datasets": datasets}, *others])
         self._changes += map(Remove, old)
-        self._removed += old
+        self._removed.update(old)
         for top in meanwhile:
             self._add(top)
         self._set(image, "multiscales", [multiscale, *others])
@@ -238,10 +244,13 @@ class _Steps:
         """Version 2 lists metadata files by their paths, and version 3 by those of their folders."""
         root, is_v3 = file.parent, file.name == "zarr.json"
         new = {
-            key: each for key, each in old.items() if not any(map((root / key).is_relative_to, self._removed))
+            key: each
+            for key, each in old.items()
+            if self._removed.isdisjoint((root / key, *(root / key).parents))
         }
-        for path, document in (*self._documents.items(), *self._added_documents()):
-            if path.is_relative_to(root) and path != file:
+        rewritten = [each for each in self._documents.items() if _lies_in(each[0], root)]
+        for path, document in (*rewritten, *self._added_documents(root)):
+            if path != file:
                 key = (path.parent if is_v3 else path).relative_to(root).as_posix()
                 if is_v3 and document.get("node_type") == "group":
                     document = document | {
@@ -251,8 +260,8 @@ class _Steps:
         # zarr-python needs the members of a group to follow one another.
         return dict(sorted(new.items(), key=lambda item: (item[0].count("/"), item[0].split("/"))))
 
-    def _added_documents(self) -> Iterator[tuple[Path, Json]]:
-        folders = list(self._added)
+    def _added_documents(self, root: Path) -> Iterator[tuple[Path, Json]]:
+        folders = [folder for folder in self._added if _lies_in(folder, root)]
         for folder in folders:
             staged = self._staged(folder)
             yield from (
@@ -260,6 +269,11 @@ class _Steps:
             )
             if (node := read_node(staged)) and not node.array:
                 folders += [folder / name for name in member_names(staged)]
+
+
+def _lies_in(path: Path, folder: Path) -> bool:
+    """Many times faster than `is_relative_to`, which counts where each image has consolidated metadata."""
+    return path.parts[: len(folder.parts)] == folder.parts
 
 
 def _listed_labels(document: Json) -> list[Any]:

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, cast
 
 from poolcli.errors import InputError, OutputError, damaged
@@ -217,7 +217,8 @@ def _stated_members(folder: Url) -> Iterator[Any]:
         )
         if folder.name == "OME" and read_file(folder / "METADATA.ome.xml") is not None:
             yield "METADATA.ome.xml"
-    yield from _consolidated_members(folder)
+    if folder.is_relative_to(folder.start):
+        yield from folder.start.once(_consolidated_members).get(folder.relative_to(folder.start).parts, ())
     if (node := read_node(folder)) is None:
         return
     yield from (level.get("path") for each in node.multiscales for level in each["datasets"])
@@ -252,18 +253,21 @@ def _series(root: Url, *, is_plate: bool) -> Iterator[Any]:
         yield str(number)
 
 
-def _consolidated_members(folder: Url) -> Iterator[str]:
-    """xarray and zarr-python can copy all of a store's metadata into its root."""
-    root = read_node(folder.start) if folder.is_relative_to(folder.start) else None
+def _consolidated_members(store: Url) -> dict[tuple[str, ...], set[str]]:
+    """By the way to each folder. xarray and zarr-python can copy all of a store's metadata into its root."""
+    root = read_node(store)
     if root is None or root.multiscales or root.array:
-        return
+        return {}
     if root.zarr_format == 3:
-        copied = as_object(read_json(root.path / "zarr.json")).get("consolidated_metadata")
+        copied = as_object(read_json(store / "zarr.json")).get("consolidated_metadata")
     else:
-        copied = read_json(root.path / ".zmetadata")
-    for path in map(folder.start.joinpath, as_object(as_object(copied).get("metadata"))):
-        if folder in path.parents and (name := path.relative_to(folder).parts[0]) not in METADATA_FILES:
-            yield name
+        copied = read_json(store / ".zmetadata")
+    members: dict[tuple[str, ...], set[str]] = {}
+    for parts in (PurePosixPath(key).parts for key in as_object(as_object(copied).get("metadata"))):
+        for depth, name in enumerate(parts):
+            if name not in METADATA_FILES:
+                members.setdefault(parts[:depth], set()).add(name)
+    return members
 
 
 def walk(node: Node, seen: set[AnyPath] | None = None) -> Iterator[Node]:
@@ -296,7 +300,7 @@ def is_label_image(image: Node) -> bool:
     # The key is only recommended; being listed by a labels group says the same.
     return "image-label" in image.attributes or any(
         image.path.resolve() == (group.path / name).resolve()
-        for group in groups_above(image.path)
+        for group in _groups_above(image.path)
         if isinstance(names := group.attributes.get("labels"), list)
         for name in names
         if is_inner_path(name)
@@ -306,7 +310,7 @@ def is_label_image(image: Node) -> bool:
 def find_level(array: Node) -> Level | None:
     """The image that has this array as a level, if a group above it is one."""
     real = array.path.resolve()
-    for group in groups_above(array.path):
+    for group in _groups_above(array.path):
         for multiscale in group.multiscales:
             for number, dataset in enumerate(multiscale["datasets"]):
                 if group.member_path(dataset.get("path")).resolve() == real:
@@ -314,16 +318,23 @@ def find_level(array: Node) -> Level | None:
     return None
 
 
-def groups_above(path: AnyPath) -> Iterator[Node]:
+def ways_up(path: AnyPath) -> list[Sequence[AnyPath]]:
+    """The nearest folders above it, first as it is written. A link may lead into an image, or out of one."""
     if isinstance(path, Url):
-        prefetch_nodes(path.parents[:_MAX_DEPTH])
-        yield from filter(None, map(_remote_group, path.parents[:_MAX_DEPTH]))
-        return
-    # The path as written comes first. A link may lead into an image, or out of one.
-    for spelling in dict.fromkeys((path, Path(os.path.abspath(path)), path.resolve())):
-        for parent in spelling.parents[:_MAX_DEPTH]:
-            if group := read_node(parent):
+        return [path.parents[:_MAX_DEPTH]]
+    spellings = (path, Path(os.path.abspath(path)), path.resolve())
+    return [each.parents[:_MAX_DEPTH] for each in dict.fromkeys(spellings)]
+
+
+def _groups_above(path: AnyPath) -> Iterator[Node]:
+    """Up to any well. A plate's metadata grows with its images, so it is not read for each of them."""
+    for folders in ways_up(path):
+        prefetch_nodes(folders)
+        for folder in folders:
+            if group := _remote_group(folder) if isinstance(folder, Url) else read_node(folder):
                 yield group
+                if as_object(group.attributes.get("well")):
+                    break
 
 
 def _remote_group(folder: Url) -> Node | None:
