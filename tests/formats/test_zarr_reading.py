@@ -485,12 +485,13 @@ def test_a_thin_region_is_read_a_few_chunks_at_a_time(tmp_path):
     assert len(list(batches(region, (64, 64, 64), out))) == 5
 
 
-def test_a_missing_library_gives_the_install_command():
+def test_a_missing_library_gives_the_install_command(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(4,), dtype="u1")
     code = (
         "import sys; sys.modules['tensorstore'] = None\n"
-        "from poolcli.formats import registry; registry.output_format('a.zarr')[0].module"
+        "from poolcli.formats import registry; registry.open_input(registry.locate('a.zarr').path)"
     )
     last_line = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path
     ).stderr.splitlines()[-1]
     assert "ResourceError" in last_line and "'.[zarr]'" in last_line
