@@ -8,6 +8,8 @@ import importlib
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from benchmarks import page
 
 SECTIONS = {
@@ -36,6 +38,12 @@ SECTIONS = {
 }
 
 
+def _processor_times() -> tuple[float, float]:
+    """The seconds that all cores have worked, and those that they have waited for their host."""
+    times = psutil.cpu_times()
+    return times.user + times.system, getattr(times, "steal", 0.0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
@@ -46,12 +54,14 @@ def main() -> None:
     compileall.compile_dir(Path(__file__).parent.parent / "poolcli", quiet=1)  # As an installation does.
     for name in options.sections or SECTIONS:
         measure = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+        before = _processor_times()
         with tempfile.TemporaryDirectory(prefix="poolcli-bench-") as folder:
             tables = measure(Path(folder))
+        worked, stolen = (now - then for now, then in zip(_processor_times(), before, strict=True))
         for table in tables.values():
             print(page.markdown(table), end="\n\n", flush=True)
         if not options.print_only:
-            page.update(tables)
+            page.update(name, tables, stolen / (stolen + worked))
 
 
 if __name__ == "__main__":

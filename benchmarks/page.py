@@ -1,4 +1,4 @@
-"""Keeps docs/performance.md true: its tables, its line on the machine, and its chart."""
+"""Keeps docs/performance.md true: its tables, its lines on the machines, and its chart."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def _machine() -> str:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
     return (
         f"{CORES} cores of an {platform.machine()} CPU ({cpu}, {vectors}), {gibibytes:.0f} GiB of memory, "
-        f"{platform.system()}, Python {platform.python_version()}.\n{versions}."
+        f"{platform.system()}, Python {platform.python_version()}; {versions}."
     )
 
 
@@ -58,10 +58,25 @@ def _between_markers(name: str) -> re.Pattern[str]:
     return re.compile(rf"(<!-- {name} -->\n)(.*?)(<!-- /{name} -->)", re.DOTALL)
 
 
-def update(tables: Mapping[str, Table]) -> None:
+def _machines(text: str, section: str, stolen: float) -> str:
+    """A line for each machine that a section was last measured on. A whole run leaves one."""
+    match = _between_markers("machine").search(text)
+    lines = re.findall(r"^- (`.*?): (.*)", match[2] if match else "", re.MULTILINE)
+    sections = {
+        machine: [each for each in names.split(", ") if not each.startswith(f"`{section}`")]
+        for names, machine in lines
+    }
+    sections.setdefault(_machine(), []).append(f"`{section}`" + f" ({stolen:.0%})" * (stolen >= 0.05))
+    return "\n".join(
+        f"- {', '.join(sorted(names))}: {machine}" for machine, names in sections.items() if names
+    )
+
+
+def update(section: str, tables: Mapping[str, Table], stolen: float) -> None:
+    """`stolen` is the share of the processor's time that a virtual machine's host withheld meanwhile."""
     text = PAGE.read_text()
     for name, content in {
-        "machine": _machine(),
+        "machine": _machines(text, section, stolen),
         **{name: markdown(table) for name, table in tables.items()},
     }.items():
         text, found = _between_markers(name).subn(
