@@ -1,5 +1,6 @@
 """Plans without running."""
 
+from poolcli.formats.registry import locate
 from poolcli.options import parse_options
 from poolcli.plan.plan import Destination
 from poolcli.plan.planner import make_plan
@@ -13,7 +14,7 @@ def parsed(method="max", **options):
 
 def planned(source, output, method, **keywords):
     options = parsed(method, **keywords)
-    with next(OpenInput.each([str(source)], options)) as opened:
+    with OpenInput(locate(str(source), options.pick), follow_links=False) as opened:
         return make_plan(
             options, [opened.input], Destination.parse(str(output), options), make_budget(options)
         )

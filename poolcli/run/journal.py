@@ -87,7 +87,14 @@ class Saved:
         for stage, grid in itertools.zip_longest(plan.stages, grids):
             planner = stage.planner(budget)
             block = tuple(grid[1]) if grid and planner.allows(tuple(grid[1])) else stage.schedule.grid.block
-            if (schedule := planner.schedule(block)) is None:
+            schedule = planner.schedule(block)
+            if (
+                schedule is None
+                and budget.memory >= self.budget.memory
+                and block == stage.schedule.grid.block
+            ):
+                schedule = stage.within(budget).schedule  # As the first run had it.
+            if schedule is None:
                 needed = -(-planner.memory(block, 1) // 2**20)
                 raise TooLittleMemory(f"its saved work has larger blocks. Give --memory {needed}M or more.")
             stages.append(replace(stage, schedule=schedule))
@@ -404,7 +411,7 @@ class DiskJournal(Journal):
             if not all((self._folder / spool.name).exists() for spool in spools):
                 void.add(index)
             if index in void:
-                if saved:
+                if saved and (self.done(index) or saved.version < VERSION):
                     self._write(f"{index} again")
                 self._forget(index)
             if not self.is_closed(index):

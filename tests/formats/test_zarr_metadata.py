@@ -200,8 +200,10 @@ def test_all_that_lies_beside_the_image_is_reported(tmp_path, zarr_format):
         group(path / folder, zarr_format)
     (path / "OME/METADATA.ome.xml").touch()
     (path / "notes.txt").touch()
-    assert dropped(*HALVE, "--dataset", "A/1", "a.zarr", "c.zarr") == sorted(
-        ["OME/METADATA.ome.xml", "notes.txt", "labels/", "tables/", "plate", "well", "multiscales.mine"]
+    in_image = ["labels/", "multiscales.mine", "tables/"]
+    assert dropped(*HALVE, "a.zarr", "plate.zarr") == sorted([*in_image, "OME/METADATA.ome.xml", "notes.txt"])
+    assert dropped(*HALVE, "--dataset", "A/1/0", "a.zarr", "c.zarr") == sorted(
+        [*in_image, "OME/METADATA.ome.xml", "notes.txt", "plate", "well"]
     )
 
 

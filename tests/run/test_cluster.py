@@ -58,7 +58,7 @@ def submitted(monkeypatch):
         unfinished.append(len(unfinished) + 1 - len(finished))
         return submit(self, *arguments, **options)
 
-    def counting_start(self, stage, supplier, sink, report):
+    def counting_start(self, stage, supplier, sink, report, cores):
         is_remote = isinstance(supplier, client_side.ClusterSupplier)
         start(
             self,
@@ -66,6 +66,7 @@ def submitted(monkeypatch):
             supplier,
             sink,
             lambda number, made: (is_remote and finished.append(number), report(number, made)),
+            cores,
         )
 
     monkeypatch.setattr(distributed.Client, "submit", counting_submit)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 METHODS = ["fork", "spawn"] if sys.platform == "linux" else ["spawn"]
 # The command, with mishaps just before the commit of files that are named for them. A spawned worker imports it too.
 SCRIPT = """
-import os, pathlib, time
+import os, pathlib, signal, time
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 from poolcli.__main__ import main
 from poolcli.run import transactions
@@ -44,6 +44,7 @@ def commit(transaction, plan, replaces, commit=transactions.commit):
 
 transactions.commit = commit
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit none.
     main()
 """
 

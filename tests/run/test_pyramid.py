@@ -1,6 +1,7 @@
 """OME-Zarr through the command, and pyramids."""
 
 import json
+import shutil
 import tracemalloc
 import warnings
 
@@ -88,15 +89,17 @@ def test_the_corpus(corpus):
             2 if letter in "xyz" and length > 1 else 1
             for letter, length in zip(axes, values.shape, strict=True)
         ]
-        invoke("avg", "--factor", 2, "-f", path, "out.zarr")
+        invoke("avg", "--factor", 2, path, "out.zarr")
         (image,) = levels()
         np.testing.assert_allclose(image.data, pooled(values, factors), rtol=1e-6, strict=True)
         starts = entry.get("translation") or [0] * len(axes)
         for letter, factor, size, start in zip(axes, factors, entry["voxel_size"], starts, strict=True):
             assert image.scale[letter] == pytest.approx(size * factor)
             assert image.translation[letter] == pytest.approx(start + size * (factor - 1) / 2)
-        invoke("pyramid", "--method", "avg", "--factor", 2, "--levels", 3, "-f", path, "out.zarr")
+        shutil.rmtree("out.zarr")
+        invoke("pyramid", "--method", "avg", "--factor", 2, "--levels", 3, path, "out.zarr")
         assert_pyramid(values, factors, 3)
+        shutil.rmtree("out.zarr")
 
 
 @pytest.mark.parametrize(
