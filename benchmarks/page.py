@@ -6,8 +6,11 @@ import importlib.metadata
 import os
 import platform
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+import psutil
 
 from benchmarks.timing import CORES, Table
 
@@ -48,9 +51,15 @@ def _machine() -> str:
     )
     gibibytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PACKAGES)
+    mounts = [
+        each
+        for each in psutil.disk_partitions(True)
+        if Path(tempfile.gettempdir()).is_relative_to(each.mountpoint)
+    ]
+    files = max(mounts, key=lambda each: len(each.mountpoint)).fstype
     return (
         f"{CORES} cores of an {platform.machine()} CPU ({cpu}, {vectors}), {gibibytes:.0f} GiB of memory, "
-        f"{platform.system()}, Python {platform.python_version()}; {versions}."
+        f"{platform.system()}, {files}, Python {platform.python_version()}; {versions}."
     )
 
 
