@@ -32,6 +32,7 @@ SECTIONS = {
     "trees": "batches",
     "startup": "startup",
     "memory": "limits",
+    "pyramids": "limits",
     "faults": "limits",
     "cluster": "cluster",
     "remote": "remote",

@@ -29,6 +29,8 @@ JOBS = {
     "gzip `.h5`": ("gzip.h5", HALVE, "out.h5"),
     "`.npy`": ("in.npy", HALVE, "out.npy"),
     "Zarr": ("in.zarr", HALVE, "out.zarr"),
+}
+PYRAMIDS = {
     "pyramid of a `.tif`": ("in.tif", ("pyramid",), "out.zarr"),
     "pyramid of Zarr": ("in.zarr", ("pyramid",), "out.zarr"),
     "pyramid to `.ome.tif`": ("in.tif", ("pyramid",), "out.ome.tif"),
@@ -57,11 +59,11 @@ def _bounded(folder: Path, *arguments: object) -> tuple[float, int, int]:
     )
 
 
-def memory(folder: Path) -> dict[str, Table]:
-    found: dict[str, list[tuple[float, int, int]]] = {label: [] for label in JOBS}
+def _at_both_sizes(folder: Path, jobs: dict[str, tuple]) -> Table:
+    found: dict[str, list[tuple[float, int, int]]] = {label: [] for label in jobs}
     for shape in SHAPES.values():
         original = volumes.write(folder / "original.npy", shape, "uint16")
-        for label, (name, command, output) in JOBS.items():
+        for label, (name, command, output) in jobs.items():
             # The usual libraries would take minutes to compress these, so poolcli converts them.
             _poolcli(
                 "max",
@@ -79,7 +81,15 @@ def memory(folder: Path) -> dict[str, Table]:
         cold, ratio = max(small[2], large[2]), large[0] / small[0]
         cells = [f"{seconds:.2f} s, {mebibytes(peak)}" for seconds, peak, _ in (small, large)]
         table.rows.append([label, *cells, mebibytes(cold), f"{ratio:.1f}x"])
+    return table
 
+
+def pyramids(folder: Path) -> dict[str, Table]:
+    return {"pyramids": _at_both_sizes(folder, PYRAMIDS)}
+
+
+def memory(folder: Path) -> dict[str, Table]:
+    table = _at_both_sizes(folder, JOBS)
     x = volumes.write(folder / "x.npy", (256, 1024, 1024), "float32")
     window = ("--kernel", 3, "--stride", 2)
     _poolcli("avg", *window, x, dzdy := folder / "dzdy.npy")
