@@ -204,7 +204,7 @@ def make_report(
 
 
 def _image_fields(image: Plan, lost: Lost) -> dict[str, Any]:
-    method, described = image.options.method, describe_volume(image.stored(0))
+    method, described = image.options.method, describe_volume(image.stored(0), kept=())
     return {
         "name": image.place.inside,
         "method": method and method.name,
@@ -318,7 +318,7 @@ def _overridden_sizes(plan: Plan) -> Iterator[str]:
 
 
 def _level_fields(plan: Plan, number: int) -> dict[str, Any]:
-    described = describe_volume(plan.stored(number))
+    described = describe_volume(plan.stored(number), kept=())
     factors = [int(window.pace) for window in plan.levels[number].windows]
     moved_from = plan.outputs[number].layout.moved_from if plan.outputs else range(len(factors))
     fields = {key: described[key] for key in ("shape", "voxel_size", "bytes")}

@@ -85,6 +85,8 @@ class OpenImages(contextlib.ExitStack):
     def _look_inside(self, given: Location) -> Contents:
         """From store to store, all its images go along. Otherwise the input is one image."""
         options, destination = self.options, self._destination
+        if destination and not destination.format.shares_writing:
+            return _NOTHING
         with reading(given.path):
             entry = registry.input_format(given.path)
             if not (entry.shares_writing and (destination is None or destination.format is entry)):

@@ -47,9 +47,10 @@ def contents(path: AnyPath, pick: str | None) -> Contents:
     def add_groups(top: AnyPath, name: str, images: list[Node]) -> None:
         ends = {image.path for image in images}
         folders = {folder for end in ends for folder in end.parents if folder.is_relative_to(top)}
+        used = ends | folders
         for folder in sorted(folders, key=str):
             inside = PurePosixPath(name, folder.relative_to(top).as_posix())
-            group, lost = _group(folder, ends | folders)
+            group, lost = _group(folder, used)
             groups[_spelled(inside)] = group
             unused.extend(_spelled(inside / each) + "/" * each.endswith("/") for each in lost)
 
